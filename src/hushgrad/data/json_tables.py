@@ -166,7 +166,7 @@ def _values(scanner: _Scanner, lines: "array[int]") -> Iterator[Any]:
 
 def _unwrapped(value: Any, settings: DataSettings) -> list[Any] | None:
     """The records of an object that holds a whole table, as APIs and pandas write one."""
-    if not isinstance(value, dict) or not value:
+    if not isinstance(value, dict) or not value or _is_one_row(value):
         return None
     parts = list(value.values())
     names, data = value.get("columns"), value.get("data")
@@ -181,6 +181,16 @@ def _unwrapped(value: Any, settings: DataSettings) -> list[Any] | None:
     if not lists and all(isinstance(p, list) and len(p) == len(parts[0]) for p in parts):
         return [dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)]
     return lists[0] if len(lists) == 1 and not headers.score(list(value), settings) else None
+
+
+def _is_one_row(value: dict[str, Any]) -> bool:
+    """Whether the object's list is a conversation or a row's details, and not a table's rows."""
+    marks = {"messages": {"role", "content"}, "details": {"type", "value"}, "conversation": {"no"}}
+    return any(
+        isinstance(items := value.get(key), list)
+        and all(isinstance(item, dict) and item.keys() >= keys for item in items)
+        for key, keys in marks.items()
+    )
 
 
 class _Unusable(Exception):

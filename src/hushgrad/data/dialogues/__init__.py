@@ -1,0 +1,1 @@
+"""Dialogue corpora: reading their turns, filling their placeholders, writing training rows."""

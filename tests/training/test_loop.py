@@ -37,7 +37,7 @@ def build(model, evaluate=lambda model: {}, units=None, **chosen):
     if plan is None:
         gradients = PlainGradients(model, loss_fn, examples, settings, World())
     else:
-        gradients = private_gradients(model, loss_fn, examples, plan, None)
+        gradients = private_gradients(model, loss_fn, examples, plan, settings)
     more = {"units": count, "plan": plan, "evaluate": evaluate, "goal": ("loss", False)}
     return Trainer(model, gradients, settings, **more, world=World())
 

@@ -24,7 +24,7 @@ def sums(x, weights, units, steps, as_items=False, **chosen):
     if (plan := make_plan(settings, count)) is None:
         gradients = PlainGradients(model, loss_fn, examples, settings, World())
     else:
-        gradients = private_gradients(model, loss_fn, examples, plan, None)
+        gradients = private_gradients(model, loss_fn, examples, plan, settings)
     found = []
     for batch in gradients:
         gradients.backward(batch)

@@ -3,6 +3,8 @@
 import os
 import sys
 import time
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -25,6 +27,11 @@ app = typer.Typer(
 )
 for command in (demo, train, predict, evaluate, budget, report):
     app.command()(command)
+for name in ("prepare", "audit", "attack", "federate", "deploy"):
+    if find_spec(f"hushgrad.cli.{name}"):
+        module = import_module(f"hushgrad.cli.{name}")
+        for command in getattr(module, "COMMANDS", None) or [getattr(module, name)]:
+            app.command()(command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -48,6 +48,8 @@ class PrivateTraining:
         batch_size: The expected number of units in a draw, over all processes.
         max_norm: The bound on a unit's gradient; with `quantile`, its starting value.
         units: One string or integer per row. Rows with one id are protected together.
+        rows_per_unit: Take at most this many of a drawn unit's rows, sampled afresh each step.
+            It saves time, and leaves the guarantee as it is.
         collate_fn: Puts a list of rows into a batch. It must work on one row alone.
         max_rows: The most rows to run at once. It changes memory and time, never the result.
         clipping: "flat", "per_layer" or "automatic".
@@ -69,6 +71,7 @@ class PrivateTraining:
         batch_size: int,
         max_norm: float = 1.0,
         units: Any = None,
+        rows_per_unit: int | None = None,
         collate_fn: CollateFn | None = None,
         max_rows: int | None = None,
         clipping: str = "flat",
@@ -86,7 +89,7 @@ class PrivateTraining:
             probe = Clipper(self._model, loss_fn, max_norm, clipping=clipping, max_rows=max_rows)
             collator = Collator(collate_fn, probe)
         self._rows = open_rows(dataset, collator)
-        self._units = Units(units, len(self._rows))
+        self._units = Units(units, len(self._rows), rows_per_unit)
         self._plan = Plan.make(
             units=self._units.count,
             batch_size=batch_size,
@@ -151,9 +154,10 @@ class PrivateTraining:
             drawn = self._stream.poisson(units, rate)
         else:
             drawn = self._processes.deal(self._stream.poisson(self._processes.share(units), rate))
+        rows, of_row = self._units.rows(drawn, self._stream.read)
         runs_user_code = not isinstance(self._rows, Tensors)
         with self._generators.secret(self._devices()) if runs_user_code else nullcontext():
-            return self._rows.draw(*self._units.rows(drawn))
+            return self._rows.draw(rows, of_row)
 
     def _devices(self) -> set[torch.device]:
         return {p.device for p in self._model.parameters()}

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from markupsafe import Markup
@@ -40,6 +42,11 @@ def report_page(run: Run, chosen: Sequence[Picture] = ()) -> bytes:
         fit=_fit(found) if found and found.points else None,
         pictures=chosen or stored,
         chosen=bool(chosen),
+        **{
+            name: find_spec(f"hushgrad.report.{name}")
+            and import_module(f"hushgrad.report.{name}").section(run)
+            for name in ("audit", "personal", "attack", "federation")
+        },
     )
 
 

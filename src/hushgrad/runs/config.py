@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import Field, ValidationError
 
+from hushgrad.adversarial.settings import AdversarialSettings
 from hushgrad.data.text import read_text, suggest
 from hushgrad.errors import InputError
 from hushgrad.tasks.settings import TaskSettings
@@ -21,10 +22,12 @@ _RIVALS = (
     ("holdout", "test"),
     ("resume", "overwrite"),
     ("resume", "dry_run"),
+    ("adversarial_bounds", "adversarial_unbounded"),
+    ("adversarial_multiplier", "adversarial_only"),
 )
 
 
-class Config(TaskSettings, TrainingSettings):
+class Config(TaskSettings, TrainingSettings, AdversarialSettings):
     """`model_fields_set` holds what the user chose; a task's defaults may replace the rest."""
 
     out: str | None = Field(None, min_length=1, description="The run folder to write.")
@@ -136,6 +139,11 @@ def require_complete(config: Config) -> None:
     if config.init_public and config.init_from is None:
         raise InputError(
             "--init-public is about the data of --init-from RUN. Give that, or drop it."
+        )
+    idle = [key for key in AdversarialSettings.model_fields if key in config.model_fields_set]
+    if idle and config.adversarial_radius is None:
+        raise InputError(
+            f"{flag(idle[0])} needs --adversarial-radius R, which turns adversarial training on."
         )
     if config.momentum and config.optimizer not in ("sgd", "rmsprop"):
         raise InputError("--momentum applies to --optimizer sgd or rmsprop. Give one, or drop it.")

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hushgrad.clipping.batches import LossFn
 from hushgrad.data import headers
 from hushgrad.data.splits import Splits, load_splits
 from hushgrad.errors import InputError, PrivacyWarning, RunError
@@ -19,6 +20,7 @@ from hushgrad.privacy.release import reserve
 from hushgrad.runs import lineage, published
 from hushgrad.runs.config import Config, flag, require_complete
 from hushgrad.runs.record import Record, Reserved, anchored
+from hushgrad.runs.regulariser import training_loss
 from hushgrad.runs.trained import open_model
 from hushgrad.tasks.base import Task
 from hushgrad.tasks.estimates import Need
@@ -56,11 +58,14 @@ class Job:
             model.load_state_dict(self.start)
         return model.to(find_device(self.config.device))
 
+    def loss(self) -> LossFn:
+        return training_loss(self.task, self.config)
+
     def gradients(self, model: nn.Module, examples: Examples, world: World) -> Gradients:
-        config, loss, plan = self.config, self.task.loss, self.record.privacy_plan()
+        config, loss, plan = self.config, self.loss(), self.record.privacy_plan()
         examples = examples.weighted(self.task.row_weights(examples.dataset))
         if plan is not None:
-            return private_gradients(model, loss, examples, plan, config.max_rows)
+            return private_gradients(model, loss, examples, plan, config)
         if config.no_privacy:
             return PlainGradients(model, loss, examples, config, world)
         raise RunError("The run is damaged: it is private, but its record has no plan.")
@@ -136,6 +141,9 @@ def new_job(config: Config) -> Job:
     splits = load_splits(config, config.seed)
     task = task or design_task(splits.whole, config)
     task.check(splits.parts(), "test" in splits.index)
+    if config.adversarial_radius is not None:
+        task = task.for_attack()
+        training_loss(task, config)
     config = _with_defaults(config, task, splits.train.unit_count)
     task.estimates = task.declared(config)
     plan, releases = _plan(config, splits.train.unit_count, task.needs(config))
@@ -159,6 +167,8 @@ def new_job(config: Config) -> Job:
 def resumed_job(config: Config, record: Record) -> Job:
     continued = record.continued_by(config)
     task = restore_task(record.task, record.spec, trust_code=config.trust_code or config.model)
+    if continued.adversarial_radius is not None:
+        task = task.for_attack()
     splits = load_splits(continued, continued.seed)
     record.require_data(splits.fingerprints())
     return Job(continued, record, task, splits)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import safetensors.torch
@@ -22,6 +22,14 @@ from hushgrad.tasks.settings import TaskSettings
 from hushgrad.training.examples import Dataset, Subset, fetch, move
 
 WEIGHTS = "model.safetensors"
+
+
+class Perturbable(NamedTuple):
+    """The keys of a batch that may be perturbed, or None for what the embeddings give."""
+
+    features: list[str] | None = None
+    bounds: tuple[float, float] | None = None
+    mask: dict[str, Tensor] | None = None
 
 
 class Task(ABC):
@@ -185,6 +193,16 @@ class Task(ABC):
     @abstractmethod
     def prediction_columns(self, model: nn.Module, dataset: Dataset) -> dict[str, Any]:
         """The same, as named columns to put beside a table's own."""
+
+    def perturbable(self, columns: Sequence[str] | None = None) -> Perturbable:
+        """What an adversary may change in a batch of `for_attack`: all, or just some columns."""
+        if columns is not None:
+            raise InputError(f"Only a table has columns to perturb, and this is {self.title()}.")
+        return Perturbable()
+
+    def for_attack(self) -> "Task":
+        """The same task and model, with batches that hold the inputs, not cached features."""
+        return self
 
     def save_model(self, model: nn.Module, folder: Path) -> None:
         safetensors.torch.save_model(model, str(folder / WEIGHTS))

@@ -15,6 +15,7 @@ from hushgrad.errors import InputError
 from hushgrad.privacy.ledger import Ledger
 from hushgrad.privacy.plan import Plan
 from hushgrad.privacy.training import PrivateTraining
+from hushgrad.privacy.units import Units
 from hushgrad.training.examples import Examples, fetch, move
 from hushgrad.training.settings import TrainingSettings
 from hushgrad.training.tensor_rows import TensorRows
@@ -66,10 +67,10 @@ def make_plan(settings: TrainingSettings, units: int, beside: Ledger | None = No
 
 
 def private_gradients(
-    model: nn.Module, loss_fn: LossFn, examples: Examples, plan: Plan, max_rows: int | None
+    model: nn.Module, loss_fn: LossFn, examples: Examples, plan: Plan, settings: TrainingSettings
 ) -> Gradients:
     def make(loss_fn: LossFn, examples: Examples) -> PrivateTraining:
-        return _private(model, loss_fn, examples, plan, max_rows)
+        return _private(model, loss_fn, examples, plan, settings)
 
     if examples.weights is None:
         return make(loss_fn, examples)
@@ -77,7 +78,7 @@ def private_gradients(
 
 
 def _private(
-    model: nn.Module, loss_fn: LossFn, examples: Examples, plan: Plan, max_rows: int | None
+    model: nn.Module, loss_fn: LossFn, examples: Examples, plan: Plan, settings: TrainingSettings
 ) -> PrivateTraining:
     device, dataset = next(model.parameters()).device, examples.dataset
 
@@ -95,7 +96,8 @@ def _private(
         max_norm=plan.max_norm,
         units=examples.units,
         collate_fn=None if isinstance(dataset, TensorRows) else collate,
-        max_rows=max_rows,
+        rows_per_unit=settings.rows_per_unit,
+        max_rows=settings.max_rows,
         clipping=plan.clipping,
         quantile=plan.quantile,
         accountant=plan.accountant,
@@ -123,35 +125,36 @@ class PlainGradients:
         self._model, self._loss_fn, self._examples = model, loss_fn, examples
         self._settings, self._world = settings, world
         rows = len(examples.dataset)
-        self._units = np.arange(rows) if examples.units is None else examples.units
-        self._sizes = np.bincount(self._units)
-        self._by_unit = np.argsort(self._units, kind="stable")
-        self._starts = np.cumsum(self._sizes) - self._sizes
+        self._units = Units(examples.units, rows, settings.rows_per_unit)
+        of_row = np.arange(rows) if self._units.of_row is None else self._units.of_row
+        taken = np.bincount(of_row).clip(max=settings.rows_per_unit or rows)
         weights = np.ones(rows) if examples.weights is None else examples.weights
-        self._weights = weights / (weights.mean() * self._sizes[self._units] * settings.batch_size)
-        self._steps = count_steps(settings, len(self._sizes))
+        self._weights = weights / (weights.mean() * taken[of_row] * settings.batch_size)
+        self._steps = count_steps(settings, self._units.count)
         self._step = 0
         self._shuffled: tuple[int, Index] | None = None
 
     def _order(self, epoch: int) -> Index:
         if self._shuffled is None or self._shuffled[0] != epoch:
             random = np.random.default_rng([self._settings.seed, epoch])
-            self._shuffled = epoch, random.permutation(len(self._sizes))
+            self._shuffled = epoch, random.permutation(self._units.count)
         return self._shuffled[1]
 
     def __iter__(self) -> Iterator[Index]:
         """The row numbers of this rank's share of each batch."""
         size, world = self._settings.batch_size, self._world
         while self._step < self._steps:
-            epoch, start = divmod(self._step * size, len(self._sizes))
+            epoch, start = divmod(self._step * size, self._units.count)
             units = self._order(epoch)[start : start + size]
             if len(units) < size:
                 units = np.concatenate([units, self._order(epoch + 1)[: size - len(units)]])
             units = units[world.rank :: world.size]
-            sizes = self._sizes[units]
-            within = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
             self._step += 1
-            yield self._by_unit[np.repeat(self._starts[units], sizes) + within]
+            yield self._units.rows(units, self._random_bytes)[0]
+
+    def _random_bytes(self, count: int) -> bytes:
+        entropy = [self._settings.seed, self._step, self._world.rank, 1]
+        return np.random.default_rng(entropy).bytes(count)
 
     def backward(self, rows: Index) -> Tensor:
         examples, settings = self._examples, self._settings

@@ -30,6 +30,11 @@ class LoopSettings(Settings):
     epochs: float = Field(10, gt=0, description="Passes over the data.")
     steps: int | None = Field(None, gt=0, description="Steps, in place of --epochs.")
     batch_size: int = Field(256, gt=0, description="Units in a step, on average.")
+    rows_per_unit: int | None = Field(
+        None,
+        gt=0,
+        description="Use at most this many of a unit's rows in a step, chosen at random.",
+    )
     optimizer: Literal["adam", "adamw", "sgd", "rmsprop"] = Field(
         "adam", description="The update rule."
     )

@@ -13,7 +13,7 @@ from hushgrad.tasks.scattering import Scattering
 from tests.cli.helper import hushgrad
 from tests.tasks.checks import assert_clipped_by_unit, assert_rebuilt_from_spec, make, train
 
-MODELS = ["scattering", "cnn", "mlp"]
+MODELS = ["scattering", "cnn", "strided", "mlp"]
 PRIVATE = ["--noise-multiplier", "1", "--accountant", "rdp"]
 
 
@@ -51,6 +51,26 @@ def test_the_mlp_and_the_cnn_have_the_classic_sizes_and_take_others():
     convolutions = [(32, 1, 3, 3), (64, 32, 3, 3), (64, 64, 3, 3)]
     assert weights(model="cnn") == [*convolutions, (64, 576), (10, 64)]
     assert weights(model="cnn", channels="4,5") == [(4, 1, 3, 3), (5, 4, 3, 3), (64, 605), (10, 64)]
+
+
+@pytest.mark.parametrize(("channels", "least"), [("8", 5), ("8,8", 9), ("8,8,8", 17)])
+def test_the_strided_cnn_reads_every_pixel_of_any_image_that_is_large_enough(channels, least):
+    for side in range(least, least + 4):
+        shape = (1, side, side + 3)
+        _, model, _ = make(noise(shape), model="strided", channels=channels, activation="tanh")
+        pixels = torch.rand(2, *shape, requires_grad=True)
+        assert torch.autograd.grad(model(pixels).sum(), pixels)[0].all()
+    with pytest.raises(InputError, match=f"at least {least}x{least}"):
+        make(noise((1, least - 1, 30)), model="strided", channels=channels)
+
+
+def test_an_attack_gets_pixels_where_training_gets_kept_features():
+    task, model, items = make(rows := noise())
+    raw = task.for_attack().dataset(rows).columns
+    assert task.perturbable() == (["image"], (0, 1), None)
+    assert (set(raw), set(task.dataset(rows)[0])) == ({"image", "label"}, {"features", "label"})
+    expected = task.loss(shaken(model), task.collate(items))
+    torch.testing.assert_close(task.for_attack().loss(model, raw), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -1,5 +1,6 @@
 """Image classification, with no mean, scale or other statistic taken from the data."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
@@ -15,9 +16,10 @@ from hushgrad.data import headers
 from hushgrad.data.rows import Rows
 from hushgrad.errors import InputError
 from hushgrad.tasks import image_models
+from hushgrad.tasks.base import Perturbable
 from hushgrad.tasks.classification import INFERRED_LABELS, Classification, find_labels
 from hushgrad.tasks.options import model_options, require_model
-from hushgrad.tasks.pixels import as_pixels, one_image
+from hushgrad.tasks.pixels import Shape, as_pixels, one_image
 from hushgrad.tasks.settings import TaskSettings
 from hushgrad.training.examples import Dataset
 from hushgrad.training.tensor_rows import TensorRows
@@ -27,6 +29,7 @@ _DENSE = {"layers": 1, "activation": "relu", "dropout": 0}
 MODELS: dict[str, dict[str, Any]] = {
     "scattering": {},
     "cnn": {**_DENSE, "hidden_size": 64, "channels": [32, 64, 64]},
+    "strided": {**_DENSE, "hidden_size": 128, "channels": [16, 32]},
     "mlp": {**_DENSE, "hidden_size": 128},
 }
 INFERRED_SIZE = "The image size, which was read from the data. Declare it with --image-size."
@@ -72,6 +75,14 @@ def _require_images(rows: Rows) -> Any:
     return images
 
 
+def _before_dense(spec: ImageSpec) -> Shape:
+    """The shape that the convolutions leave, or an error if the images are too small for them."""
+    if not spec.channels:
+        return spec.shape
+    after = image_models.after_strides if spec.model == "strided" else image_models.convolved
+    return after(spec.shape, spec.channels)
+
+
 class ImageClassification(Classification):
     """A batch has "image", the pixels in [0, 1]; or, in its place, their fixed "features"."""
 
@@ -79,6 +90,7 @@ class ImageClassification(Classification):
 
     def __init__(self, spec: ImageSpec) -> None:
         self._spec = spec
+        self._keeps_features = spec.model == "scattering"
 
     @classmethod
     def suits(cls, rows: Rows, settings: TaskSettings) -> bool:
@@ -103,8 +115,7 @@ class ImageClassification(Classification):
             shape=(colours, settings.image_size or height, settings.image_size or width),
             size_declared=settings.image_size is not None,
         )
-        if spec.channels:
-            image_models.convolved(spec.shape, spec.channels)
+        _before_dense(spec)
         return cls(spec)
 
     @classmethod
@@ -124,7 +135,7 @@ class ImageClassification(Classification):
         colours, height, width = spec.shape
         kind = {1: "grey", 3: "colour"}.get(colours, f"{colours}-channel")
         names = {"scattering": "linear on scattering features", "cnn": "CNN", "mlp": "MLP"}
-        model = names.get(spec.model, spec.model)
+        model = (names | {"strided": "strided CNN"}).get(spec.model, spec.model)
         return f"image classification, {len(spec.labels)} labels, {width}x{height} {kind}, {model}"
 
     def unprotected(self) -> list[str]:
@@ -176,11 +187,19 @@ class ImageClassification(Classification):
 
     def dataset(self, rows: Rows, *, targets: bool = True) -> Dataset:
         """Labelled rows are read many times, so their fixed features are computed once."""
-        if self._spec.model != "scattering" or self.factory or not targets:
+        if not self._keeps_features or self.factory or not targets:
             return self.pixels(rows, targets=targets)
         if rows not in _KEPT or _KEPT[rows][0] != self._spec:
             _KEPT[rows] = self._spec, self._features(self.pixels(rows))
         return _KEPT[rows][1]
+
+    def perturbable(self, columns: Sequence[str] | None = None) -> Perturbable:
+        return super().perturbable(columns)._replace(features=["image"], bounds=(0.0, 1.0))
+
+    def for_attack(self) -> Self:
+        task = copy.copy(self)
+        task._keeps_features = False
+        return task
 
     def _features(self, dataset: TensorRows) -> TensorRows:
         transform = image_models.ScatteringFeatures(self._spec.shape)
@@ -197,12 +216,12 @@ class ImageClassification(Classification):
         if spec.model == "scattering":
             return image_models.ScatteringClassifier(spec.shape, len(spec.labels))
         layers: list[nn.Module] = [image_models.Centred()]
-        shape = spec.shape
-        if spec.channels:
-            layers += image_models.convolutions(shape[0], spec.channels, spec.activation)
-            shape = image_models.convolved(shape, spec.channels)
+        if spec.model == "strided":
+            layers += image_models.strided(spec.shape, spec.channels, spec.activation)
+        elif spec.channels:
+            layers += image_models.convolutions(spec.shape[0], spec.channels, spec.activation)
         hidden = [spec.hidden_size] * spec.layers if spec.hidden_size else []
-        sizes = [math.prod(shape), *hidden, len(spec.labels)]
+        sizes = [math.prod(_before_dense(spec)), *hidden, len(spec.labels)]
         return nn.Sequential(*layers, *image_models.dense(sizes, spec.activation, spec.dropout))
 
     def interface(self) -> tuple[Tensor, Any, int]:

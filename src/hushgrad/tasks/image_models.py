@@ -35,14 +35,17 @@ def dense(sizes: Sequence[int], activation: str, dropout: float) -> list[nn.Modu
     return layers
 
 
-def convolved(shape: Shape, channels: Sequence[int]) -> Shape:
-    """The shape after `convolutions`."""
-    least = 5 * 2 ** (len(channels) - 1) - 2
+def _require_size(shape: Shape, channels: Sequence[int], least: int) -> None:
     if min(shape[1:]) < least:
         raise InputError(
             f"{len(channels)} convolutions need images of at least {least}x{least}, and these are "
             f"{shape[1]}x{shape[2]}. Give fewer --channels, or --model scattering or mlp."
         )
+
+
+def convolved(shape: Shape, channels: Sequence[int]) -> Shape:
+    """The shape after `convolutions`."""
+    _require_size(shape, channels, 5 * 2 ** (len(channels) - 1) - 2)
     height, width = shape[1] - 2, shape[2] - 2
     for _ in channels[1:]:
         height, width = height // 2 - 2, width // 2 - 2
@@ -57,6 +60,36 @@ def convolutions(colours: int, channels: Sequence[int], activation: str) -> list
         layers += [nn.Conv2d(before, after, 3), nn.MaxPool2d(2), ACTIVATIONS[activation]()]
     del layers[-2]
     return layers
+
+
+def strided(shape: Shape, channels: Sequence[int], activation: str) -> list[nn.Module]:
+    """A 6x6 convolution and then 4x4 ones, each of stride 2, with no pooling.
+
+    They do a fraction of the work of `convolutions`, which counts when an attack runs each image
+    many times.
+    """
+    layers: list[nn.Module] = []
+    height, width = shape[1:]
+    for depth, (before, after) in enumerate(itertools.pairwise([shape[0], *channels])):
+        if height % 2 or width % 2:  # or the last row or column would go unread
+            layers.append(nn.ZeroPad2d((0, width % 2, 0, height % 2)))
+        if depth:
+            layers.append(nn.Conv2d(before, after, 4, stride=2))
+        else:
+            # A CPU finds the gradient of so few channels twice as fast in this form.
+            layers += [nn.PixelUnshuffle(2), nn.Conv2d(4 * before, after, 3)]
+        layers.append(ACTIVATIONS[activation]())
+        _, height, width = after_strides(shape, channels[: depth + 1])
+    return layers
+
+
+def after_strides(shape: Shape, channels: Sequence[int]) -> Shape:
+    """The shape after `strided`."""
+    _require_size(shape, channels, 2 ** (len(channels) + 1) + 1)
+    height, width = ((side + 1) // 2 - 2 for side in shape[1:])
+    for _ in channels[1:]:
+        height, width = (height - 1) // 2, (width - 1) // 2
+    return channels[-1], height, width
 
 
 class ScatteringClassifier(nn.Module):

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hushgrad.data import files, formats, label_files, label_folders
+from hushgrad.data import files, formats, label_files, label_folders, prose
 from hushgrad.data.rows import Rows
 from hushgrad.data.settings import DataSettings
 from hushgrad.data.split_names import SPLITS, splits_named
@@ -36,6 +36,8 @@ def read(folder: Path, settings: DataSettings) -> dict[str, Rows]:
         return _splits(folder, data, settings)
     if examples:
         return label_folders.read(folder, settings)
+    if len(texts) == 1 and prose.wanted(settings):
+        return formats.read(texts[0], settings)
     if texts:
         return label_files.read(folder, settings)
     problem = "is not a form of data that hushgrad reads" if any(folder.iterdir()) else "is empty"

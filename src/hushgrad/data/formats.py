@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from hushgrad.data import arrays, delimited, files, json_tables, label_folders, parquet
+from hushgrad.data import arrays, delimited, files, json_tables, label_folders, parquet, prose
 from hushgrad.data.files import Content
 from hushgrad.data.rows import Rows
 from hushgrad.data.settings import DataSettings
@@ -54,9 +54,7 @@ def read_content(content: Content, suffix: str, settings: DataSettings) -> dict[
     if suffix in _BINARY:
         raise files.damaged(source, _BINARY[suffix])
     start = next(content.text(settings.encoding), "")
-    looks_like_json = re.match(r"\s*(\{\s*\"|\[\s*[{[])", start)
-    return {
-        "train": (json_tables if suffix in _JSON or looks_like_json else delimited).read(
-            content, settings
-        )
-    }
+    if suffix in _JSON or re.match(r"\s*(\{\s*\"|\[\s*[{[])", start):
+        return {"train": json_tables.read(content, settings)}
+    reader = prose if prose.recognises(start, suffix, settings) else delimited
+    return {"train": reader.read(content, settings)}

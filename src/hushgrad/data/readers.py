@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from hushgrad.data import folders, formats, temporal_order
+from hushgrad.data import folders, formats, named, temporal_order
 from hushgrad.data.files import Content
 from hushgrad.data.rows import Rows
 from hushgrad.data.settings import READING, DataSettings
@@ -30,6 +30,7 @@ class Reader:
 
 
 READERS = [
+    Reader("names or mnist", named.recognises, named.read),
     Reader("a file", formats.recognises, formats.read),
     Reader("a folder", Path.is_dir, folders.read),
     Reader("temporal-order:LEVEL", temporal_order.recognises, temporal_order.read),
@@ -38,6 +39,10 @@ READERS = [
 
 class _Unlabelled(DataSettings):
     unlabelled: ClassVar[bool] = True
+
+
+class _Verbatim(DataSettings):
+    verbatim: ClassVar[bool] = True
 
 
 def read_files(source: str, settings: DataSettings) -> dict[str, Rows]:
@@ -79,6 +84,11 @@ def read_part(source: str, settings: DataSettings, part: str = "test") -> Rows:
     """The split of that name if `source` has one, and otherwise its rows."""
     parts = read_files(source, settings)
     return for_training(parts.get(part, parts["train"]), settings)
+
+
+def read_verbatim(source: str, settings: DataSettings) -> Rows:
+    """One table, with no cell trimmed or respelt."""
+    return read_files(source, _Verbatim(**settings.model_dump(exclude_unset=True)))["train"]
 
 
 def read_inputs(source: str, settings: DataSettings) -> Rows:

@@ -30,7 +30,9 @@ class Settings(BaseModel):
 
 class DataSettings(Settings):
     data: str | None = Field(
-        None, description="A table, an .npz file, or a folder of splits, images or text files."
+        None,
+        description="A table, a text or .npz file, a folder of splits, images or text files, or "
+        "a public data set: names or mnist.",
     )
     test: str | None = Field(None, description="Data to test on, in place of --holdout.")
     holdout: float = Field(
@@ -78,6 +80,8 @@ class DataSettings(Settings):
     )
     # Set by `readers.read_inputs`, for data that may lack its labels.
     unlabelled: ClassVar[bool] = False
+    # Set by `readers.read_verbatim`: cells stay as they were written.
+    verbatim: ClassVar[bool] = False
 
     @field_validator("columns", "ignore", mode="before")
     @classmethod

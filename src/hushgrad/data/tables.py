@@ -47,7 +47,10 @@ def build(
         if name == unit:
             units.point_out_spaces(raw, cells)
         columns[name] = cells
-    columns = _without_filler(columns, origin)
+    if settings.verbatim:
+        written_as = {name: raw for name, raw in found if name}
+        return Rows(_without_filler(columns, origin, written_as), origin.source)
+    columns = _without_filler(columns, origin, columns)
     _require_no_totals(columns)
     ignored = (headers.match(name, columns) for name in settings.ignore or ())
     untouched = {unit, settings.input and headers.match(settings.input, columns), *ignored}
@@ -118,8 +121,10 @@ def _require_no_data(cells: Cells, number: int) -> None:
         )
 
 
-def _without_filler(columns: dict[str, Cells], origin: Origin) -> dict[str, Cells]:
-    """Drop empty rows, and the copies of the header that joining files leaves."""
+def _without_filler(
+    columns: dict[str, Cells], origin: Origin, wanted: dict[str, Cells]
+) -> dict[str, Cells]:
+    """`wanted`, less the empty rows of `columns` and the copies of the header that joins leave."""
     empty, header = np.array(True), np.array(len(columns) > 1)
     for name, cells in columns.items():
         empty = empty & (cells.codes < 0)
@@ -130,10 +135,10 @@ def _without_filler(columns: dict[str, Cells], origin: Origin) -> dict[str, Cell
     if filler.all():
         raise no_rows(origin.source)
     if not filler.any():
-        return columns
+        return wanted
     kept = np.flatnonzero(~filler)
     origin = origin.take(kept)
-    return {name: cells.take(kept, origin) for name, cells in columns.items()}
+    return {name: cells.take(kept, origin) for name, cells in wanted.items()}
 
 
 def _require_no_totals(columns: dict[str, Cells]) -> None:

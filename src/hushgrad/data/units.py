@@ -27,6 +27,10 @@ _ID_NAME = re.compile(
 _ID_VALUE = r"(?i)^([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{32,}|[^@\s]+@[^@\s]+\.\w+)$"
 
 
+def named_like_id(name: str) -> bool:
+    return bool(_ID_NAME.fullmatch(headers.words(name)))
+
+
 def _warn(message: str) -> None:
     warnings.warn(message, PrivacyWarning, stacklevel=3)
 
@@ -106,7 +110,7 @@ def point_out_repeats(columns: Iterable[Cells]) -> None:
         words = headers.words(cells.name)
         id_like = matches(cells.distinct.texts, _ID_VALUE, ~cells.distinct.numbers.readable)
         # A column called member, with yes and no, is not an id.
-        by_name = _ID_NAME.fullmatch(words) and (
+        by_name = named_like_id(cells.name) and (
             np.count_nonzero(counts) > 2 or "id" in words.split()
         )
         if by_name or 2 * counts[id_like].sum() > counts.sum():

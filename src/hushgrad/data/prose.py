@@ -1,0 +1,59 @@
+"""Plain text, for a model that learns to write it. A row is a paragraph, or else a line."""
+
+import re
+
+import numpy as np
+
+from hushgrad.data import headers
+from hushgrad.data.cells import Cells, Origin
+from hushgrad.data.files import MAX_ROW, Content, row_too_long
+from hushgrad.data.rows import Rows
+from hushgrad.data.settings import DataSettings
+from hushgrad.data.text import clean
+from hushgrad.errors import InputError
+
+SUFFIXES = (".txt", ".text")
+_SPEAKER = re.compile(r"([^:\n]{1,60}):(?:\n|$)")
+
+
+def wanted(settings: DataSettings) -> bool:
+    """Whether the settings leave room for data with no columns."""
+    named = (settings.input or "text", settings.unit or "speaker")
+    return (
+        (settings.label, settings.columns, settings.verbatim) == (None, None, False)
+        and getattr(settings, "target", None) is None
+        and tuple(map(headers.key, named)) == ("text", "speaker")
+    )
+
+
+def recognises(start: str, suffix: str, settings: DataSettings) -> bool:
+    """A .txt file is a table if its first rows have tabs alike, or a header that names a column."""
+    if suffix not in SUFFIXES or not wanted(settings):
+        return False
+    head = [line for line in start.split("\n", headers.HEAD)[: headers.HEAD] if clean(line)]
+    tabs = {line.strip().count("\t") for line in head}
+    if not head or (len(tabs) == 1 and tabs != {0}):
+        return False
+    cells = (cell.strip('" ') for line in head for cell in re.split(r"[,;\t|]", line))
+    cells_of_first = head[0].split() if len(head[0].split()) < 4 else []
+    names = {headers.key(cell) for cell in (*cells, *cells_of_first)}
+    return not names & {"label", "text", "messages"}
+
+
+def read(content: Content, settings: DataSettings) -> Rows:
+    lines = "".join(content.text(settings.encoding)).split("\n")
+    filled = np.flatnonzero([bool(clean(line)) for line in lines])
+    if not len(filled):
+        raise InputError(f"{content.source} is empty. Check the export.")
+    parts = np.split(filled, np.flatnonzero(np.diff(filled) > 1) + 1)
+    spans = [(part[0], part[-1]) for part in parts] if len(parts) > 1 else [(n, n) for n in filled]
+    texts = ["\n".join(map(str.rstrip, lines[first : last + 1])) for first, last in spans]
+    origin = Origin(content.source, "Line", np.array([first + 1 for first, _ in spans]))
+    if len(longest := max(texts, key=len)) > MAX_ROW:
+        raise row_too_long(origin.place(texts.index(longest)))
+    columns = {"text": Cells.of(texts, "text", origin)}
+    # As in a play or a transcript, where a paragraph's first line says who speaks.
+    speakers = [found[1] if (found := _SPEAKER.match(text)) else None for text in texts]
+    if settings.unit is not None or all(speakers):
+        columns["speaker"] = Cells.of(speakers, "speaker", origin)
+    return Rows(columns, content.source)

@@ -16,6 +16,8 @@ from hushgrad.errors import (
 )
 
 if TYPE_CHECKING:
+    from hushgrad.adversarial.climb import perturb
+    from hushgrad.adversarial.regulariser import Adversarial
     from hushgrad.clipping import Clipper
     from hushgrad.data.temporal_order import temporal_order
     from hushgrad.privacy.training import PrivateTraining
@@ -24,14 +26,18 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `import hushgrad` does not load torch.
 _HOMES = {
+    "Adversarial": "hushgrad.adversarial.regulariser",
     "Clipper": "hushgrad.clipping",
     "PrivateTraining": "hushgrad.privacy.training",
     "heat_map": "hushgrad.report.states",
     "load": "hushgrad.runs.trained",
+    "perturb": "hushgrad.adversarial.climb",
     "temporal_order": "hushgrad.data.temporal_order",
 }
+_PACKAGES = ("audit", "federated", "opacus")
 
 __all__ = [
+    "Adversarial",
     "Clipper",
     "HushgradError",
     "HushgradWarning",
@@ -45,11 +51,14 @@ __all__ = [
     "SlowPathWarning",
     "heat_map",
     "load",
+    "perturb",
     "temporal_order",
 ]
 
 
 def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return import_module(f"hushgrad.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'hushgrad' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

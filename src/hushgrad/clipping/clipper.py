@@ -14,6 +14,7 @@ from hushgrad.clipping.batches import Batch, Collated, Index, LossFn, Source, tr
 from hushgrad.clipping.bounds import STYLES, Bound
 from hushgrad.clipping.engine import Engine
 from hushgrad.clipping.graphs import Graphs, capture_on_cuda
+from hushgrad.clipping.stages import Staged
 from hushgrad.clipping.units import number_units
 from hushgrad.errors import InputError, ModelError
 
@@ -72,7 +73,8 @@ class Clipper:
         self._style = clipping
         self._engine = Engine(model, loss_fn, max_rows)
         self._graphs = None
-        if os.environ.get("HUSHGRAD_CUDA_GRAPHS") == "1" and max_rows is None:
+        capturable = max_rows is None and not isinstance(loss_fn, Staged)
+        if os.environ.get("HUSHGRAD_CUDA_GRAPHS") == "1" and capturable:
             self._graphs = Graphs(model, loss_fn, capture_on_cuda)
 
     @property

@@ -17,6 +17,7 @@ from hushgrad.clipping.memory import Appetite, is_out_of_memory, micro_batches
 from hushgrad.clipping.passes import Forward
 from hushgrad.clipping.probe import Probe, check_losses
 from hushgrad.clipping.signals import NeedsExactShapes, NeedsLoop
+from hushgrad.clipping.stages import Staged
 from hushgrad.clipping.state import Snapshot
 from hushgrad.clipping.step import Step
 from hushgrad.errors import HushgradError, SlowPathWarning
@@ -29,7 +30,8 @@ class Engine:
 
     def __init__(self, model: nn.Module, loss_fn: LossFn, max_rows: int | None) -> None:
         self._model = model
-        self._loss_fn = loss_fn
+        self._staged = loss_fn if isinstance(loss_fn, Staged) else None
+        self._loss_fn = loss_fn if self._staged is None else self._staged._one_pass
         self._max_rows = max_rows
         self._appetite = Appetite()
         self._workarounds = Workarounds()
@@ -63,6 +65,7 @@ class Engine:
                 lengths=lengths,
                 units=units,
                 worth_a_pass=self._appetite.worth_a_pass,
+                staged=self._staged and (self._staged, self._model),
             )
             try:
                 if len(source):
@@ -81,7 +84,7 @@ class Engine:
         """Whether padding leaves a row's loss as it is; and whether the loss uses autocast."""
         device = next(self._model.parameters()).device
         snapshot = Snapshot(self._modules(), values=not self._probed)
-        probe = Probe(self._model, self._loss_fn, snapshot, device)
+        probe = Probe(self._model, self._staged or self._loss_fn, snapshot, device)
         try:
             with internals.uncompiled():
                 verdict = probe.agree(move_batch(padded, device), [move_batch(alone, device)], 1e-4)
@@ -94,7 +97,8 @@ class Engine:
 
     def _modules(self) -> list[tuple[str, nn.Module]]:
         modules = list(self._model.named_modules())
-        owner = getattr(self._loss_fn, "__self__", self._loss_fn)
+        loss_fn = self._loss_fn if self._staged is None else self._staged.loss_fn
+        owner = getattr(loss_fn, "__self__", loss_fn)
         if isinstance(owner, nn.Module) and owner is not self._model:
             modules += owner.named_modules(prefix="loss_fn")
         return modules
@@ -170,6 +174,8 @@ class Engine:
             forward.run(np.zeros(1, dtype=np.int64), row)
             dense = sum(parameters[name].nbytes for name in forward.parts[0].isolation.leaves)
         per_length = probe.bytes_per_row(row) / lengths[rows].max()
+        if self._staged is not None:  # the factors of two passes are held together
+            per_length, dense = 2 * per_length, 2 * dense
         snapshot.verify()
         self._appetite = Appetite.of(self._model, device, per_length, dense)
 

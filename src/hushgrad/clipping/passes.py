@@ -12,7 +12,15 @@ from torch import Tensor
 
 import hushgrad.clipping.rules  # noqa: F401 (registers them)
 from hushgrad.clipping import internals
-from hushgrad.clipping.batches import Batch, Index, has_rows, map_leaves, take_rows
+from hushgrad.clipping.batches import (
+    Batch,
+    Index,
+    count_rows,
+    has_rows,
+    map_leaves,
+    take_rows,
+    to_device,
+)
 from hushgrad.clipping.checkpoints import checkpointing
 from hushgrad.clipping.isolation import Isolation, Script, Workarounds
 from hushgrad.clipping.pieces import Dense, Piece
@@ -90,6 +98,18 @@ class Forward:
             else:
                 self.parts.append(Part(rows[chosen], output, isolation))
 
+    def run_all(self, batch: Batch) -> None:
+        """Runs one whole batch, with its rows numbered from 0."""
+        self.run(np.arange(count_rows(batch)), batch)
+
+    def outputs(self) -> Tensor:
+        """Every row's output, in the order of their numbers."""
+        if len(self.parts) == 1:
+            return self.parts[0].output.detach()
+        order = np.concatenate([part.rows for part in self.parts]).argsort()
+        joined = torch.cat([part.output.detach() for part in self.parts])
+        return joined[to_device(order, joined.device)]
+
     def _pass(self, isolation: Isolation, batch: Batch) -> Tensor:
         def one_row(leaf: Any) -> Any:
             if not has_rows(leaf):
@@ -145,6 +165,8 @@ class Forward:
         finally:
             for part in self.parts:
                 part.isolation.outlet.sink = None
+            if self.checkpointed:  # parts of the forward pass ran again
+                self._after_pass()
 
         dense = found[len(inputs) :]
         for name, summed in zip(self._parameters, dense[len(leaves) : -1], strict=True):

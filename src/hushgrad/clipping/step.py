@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from hushgrad.clipping.batches import (
     Batch,
@@ -25,9 +25,23 @@ from hushgrad.clipping.checkpoints import checkpointing
 from hushgrad.clipping.gather import Cohort, Gatherer, cohorts
 from hushgrad.clipping.isolation import Workarounds
 from hushgrad.clipping.memory import length_groups
-from hushgrad.clipping.passes import Forward
+from hushgrad.clipping.passes import Forward, Sink
 from hushgrad.clipping.precision import exactly, precise
+from hushgrad.clipping.stages import Recording, Staged
 from hushgrad.clipping.state import Snapshot
+
+
+class _Pending:
+    """A forward pass whose pieces are made only as they are sent."""
+
+    def __init__(self, forward: Forward, seed: Callable[[Index, Tensor], Tensor]) -> None:
+        self.rows = [part.rows for part in forward.parts]
+        self.uses, self.checkpointed = forward.uses, forward.checkpointed
+        self._forward, self._seed = forward, seed
+
+    def send(self, sink: Sink, again: bool = False) -> None:
+        seeds = [self._seed(part.rows, part.output) for part in self._forward.parts]
+        self._forward.pull_back(seeds, sink, again=again)
 
 
 @dataclass
@@ -43,6 +57,7 @@ class Step:
     lengths: Index
     units: Index | None  # numbered from 0; None if every row is one
     worth_a_pass: float
+    staged: tuple[Staged, nn.Module] | None = None  # if so, `loss` is one of its passes
     replayable: bool = True  # whether the same kernels would serve any other rows
     _norms: list[tuple[Index, Tensor]] = field(default_factory=list)
     _losses: list[tuple[Index, Tensor]] = field(default_factory=list)
@@ -75,17 +90,19 @@ class Step:
         ids, local = rows, None
         if self.units is not None:
             ids, local = np.unique(self.units[rows], return_inverse=True)
+        elif self.staged is not None:  # a row is then in several parts
+            local = np.arange(len(rows))
         with self._forward(rows) as forward, exactly(self._like.device):
-            groups = cohorts([part.rows for part in forward.parts], local)
+            groups = cohorts(forward.rows, local)
             # Holding every layer's factors would undo what checkpointing saves.
             twice = forward.checkpointed
             found = [UnitGradients(hold=not twice) for _ in groups]
-            self._pull_back(forward, rows, groups, lambda i, *b: found[i].measure(*b), again=twice)
+            self._pull_back(forward, groups, lambda i, *b: found[i].measure(*b), again=twice)
             for cohort, gradients in zip(groups, found, strict=True):
                 self._clip(ids[cohort.units], gradients)
             if twice:
                 self._pull_back(
-                    forward, rows, groups, lambda i, name, b: found[i].add_again(name, b, self.sums)
+                    forward, groups, lambda i, name, b: found[i].add_again(name, b, self.sums)
                 )
 
     def add_large_unit(self, slices: Sequence[Index]) -> None:
@@ -97,8 +114,8 @@ class Step:
 
         for rows in slices:
             with self._forward(rows) as forward, exactly(self._like.device):
-                groups = cohorts([part.rows for part in forward.parts], np.zeros_like(rows))
-                self._pull_back(forward, rows, groups, add)
+                groups = cohorts(forward.rows, np.zeros_like(rows))
+                self._pull_back(forward, groups, add)
         self._clip_one(slices[0][0], total)
 
     def loop(self, slices: Sequence[Index]) -> None:
@@ -134,7 +151,7 @@ class Step:
             for parameter in self.parameters.values():
                 parameter.grad = None
             with torch.enable_grad(), checkpointing(None):
-                loss = self.loss(move_batch(batch, self._like.device))
+                loss = self._plain_loss(move_batch(batch, self._like.device))
                 if loss.requires_grad:
                     with exactly(self._like.device):
                         loss.backward(torch.ones_like(loss), inputs=list(self.parameters.values()))
@@ -145,19 +162,50 @@ class Step:
             for parameter, gradient in zip(self.parameters.values(), before, strict=True):
                 parameter.grad = gradient
 
+    def _plain_loss(self, row: Batch) -> Tensor:
+        if self.staged is None:
+            return self.loss(row)
+
+        def one_pass(_: nn.Module, batch: Batch) -> Tensor:
+            self.snapshot.undo()
+            return self.loss(batch)
+
+        staged, model = self.staged
+        return staged._with(_one_pass=one_pass)(model, row)
+
     @contextmanager
-    def _forward(self, rows: Index) -> Iterator[Forward]:
+    def _forward(self, rows: Index) -> Iterator[_Pending | Recording]:
         """The parts number their rows by position in `rows`."""
         position = np.empty(len(self.source), dtype=np.int64)
         position[rows] = np.arange(len(rows))
-        with Forward(self.loss, self.parameters, self.workarounds, self.snapshot.undo) as forward:
-            for group in length_groups(self.lengths[rows], self.worth_a_pass):
-                for held, batch in self.source.collate(rows[group]):
-                    forward.run(position[held], move_batch(batch, self._like.device))
+        batches = (
+            (held, move_batch(batch, self._like.device))
+            for group in length_groups(self.lengths[rows], self.worth_a_pass)
+            for held, batch in self.source.collate(rows[group])
+        )
+
+        def seed(positions: Index, output: Tensor) -> Tensor:
+            if self.units is None:
+                return torch.ones_like(output)
+            shares = torch.from_numpy(self._shares(rows[positions])[:, None]).to(output.dtype)
+            return shares.to(output.device, non_blocking=True)
+
+        def begin() -> Forward:
+            return Forward(self.loss, self.parameters, self.workarounds, self.snapshot.undo)
+
+        if self.staged is not None:
+            recording = Recording(begin, seed, self.snapshot.undo)
+            for held, batch in batches:
+                self._losses.append((held, recording.add(*self.staged, position[held], batch)))
+            yield recording
+            return
+        with begin() as forward:
+            for held, batch in batches:
+                forward.run(position[held], batch)
             for part in forward.parts:
                 self._losses.append((rows[part.rows], part.output.detach()[:, 0]))
                 self.replayable &= not (part.isolation.branched or part.isolation.checkpointed)
-            yield forward
+            yield _Pending(forward, seed)
 
     def _shares(self, rows: Index) -> NDArray[np.float64]:
         """Each row's weight in its unit's mean loss."""
@@ -167,25 +215,13 @@ class Step:
 
     def _pull_back(
         self,
-        forward: Forward,
-        rows: Index,
+        forward: _Pending | Recording,
         groups: Sequence[Cohort],
         deliver: Callable[[int, str, Block], None],
         again: bool = False,
     ) -> None:
-        seeds = []
-        for part in forward.parts:
-            seed = torch.ones_like(part.output)
-            if self.units is not None:
-                shares = torch.from_numpy(self._shares(rows[part.rows])[:, None]).to(seed.dtype)
-                seed = shares.to(seed.device, non_blocking=True)
-            seeds.append(seed)
         gatherer = Gatherer(self.parameters, groups, forward.uses, deliver)
-        try:
-            forward.pull_back(seeds, gatherer, again=again)
-        finally:
-            if forward.checkpointed:  # parts of the forward pass ran again
-                self.snapshot.undo()
+        forward.send(gatherer, again)
         gatherer.finish()
 
     def _clip(self, units: Index, gradients: UnitGradients) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from hushgrad.clipping import Clipper
 from hushgrad.clipping.batches import Batch, LossFn
+from hushgrad.clipping.stages import Staged
 from hushgrad.errors import InputError, ModelError, PrivacyError
 from hushgrad.privacy import adaptive, checks
 from hushgrad.privacy.collation import CollateFn, Collator
@@ -80,13 +81,17 @@ class PrivateTraining:
     ) -> None:
         self._model, self._processes = unwrap(model)
         _require_trainable(self._model)
+        self._staged = None
+        if isinstance(loss_fn, Staged):
+            loss_fn = self._staged = loss_fn._with(_padded=collate_fn is not None)
         self._clipper = Clipper(
             self._model, loss_fn, max_norm, clipping=clipping, max_rows=max_rows
         )
         collator = None
         if collate_fn is not None:
             # An engine of its own, so that checks in evaluation mode teach the real one nothing.
-            probe = Clipper(self._model, loss_fn, max_norm, clipping=clipping, max_rows=max_rows)
+            checked = loss_fn if self._staged is None else self._staged._witness()
+            probe = Clipper(self._model, checked, max_norm, clipping=clipping, max_rows=max_rows)
             collator = Collator(collate_fn, probe)
         self._rows = open_rows(dataset, collator)
         self._units = Units(units, len(self._rows), rows_per_unit)
@@ -173,6 +178,8 @@ class PrivateTraining:
         for p in params.values():
             p.grad = None  # frozen ones too, or an optimizer would go on applying their last one
         max_norm = self.max_norm
+        if self._staged is not None:
+            self._staged.progress = self._steps / self._plan.steps
         with self._generators.secret({p.device for p in params.values()}):
             result = draw.clip(self._clipper)
 

@@ -110,6 +110,9 @@ class RecurrentClassifier(nn.Module):
         self.dropout = nn.Dropout(dropout) if dropout else nn.Identity()
         self.output = nn.Linear(directions * hidden_size, classes)
 
+    def get_input_embeddings(self) -> nn.Module:
+        return self.embedding
+
     def forward(self, tokens: Tensor) -> Tensor:
         real = tokens != self.padding
         last = real.sum(1, keepdim=True) - 1

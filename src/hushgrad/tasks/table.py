@@ -11,11 +11,12 @@ from pydantic import BaseModel, ConfigDict, PositiveInt
 from torch import Tensor, nn
 
 from hushgrad.clipping.batches import Batch
+from hushgrad.data import headers
 from hushgrad.data.rows import Rows
 from hushgrad.errors import InputError
 from hushgrad.privacy.release import Floats, Release
 from hushgrad.tasks import metrics, table_columns
-from hushgrad.tasks.base import Task
+from hushgrad.tasks.base import Perturbable, Task
 from hushgrad.tasks.classification import INFERRED_LABELS, Classification, find_labels
 from hushgrad.tasks.estimates import TARGET_SCALE, Need, centre_and_spread
 from hushgrad.tasks.options import model_options, require_model
@@ -121,6 +122,21 @@ class _Table(Task):
     @property
     def _outputs(self) -> int:
         return len(self._spec.labels or [None])
+
+    def perturbable(self, columns: Sequence[str] | None = None) -> Perturbable:
+        """A number's point is its arcsinh, or lies from 0 to 2 if its range is declared."""
+        points = [column for column in self._spec.columns if column.type != "category"]
+        numbers = [column.name for column in points if column.type == "number"]
+        chosen = numbers if columns is None else [headers.match(name, numbers) for name in columns]
+        if not (chosen and all(chosen)):
+            raise InputError(
+                "Only the columns of numbers in a table can be perturbed. "
+                + (f"They are: {', '.join(numbers)}." if numbers else "This one has none.")
+            )
+        ranged = torch.tensor([column.range is not None for column in points])
+        bounds = torch.where(ranged, 0, -math.inf), torch.where(ranged, 2, math.inf)
+        mask = torch.tensor([column.name in chosen for column in points])
+        return Perturbable(["points"], bounds, {"points": mask})
 
     def _described(self) -> str:
         count = len(self._spec.columns)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hushgrad.clipping import stages
 from hushgrad.clipping.batches import Batch, LossFn, trainable
 from hushgrad.data.rows import Index
 from hushgrad.errors import InputError
@@ -169,16 +170,16 @@ class PlainGradients:
         if examples.lengths is not None:
             order = np.argsort(examples.lengths[rows], kind="stable")
             piece = settings.max_rows or _ROWS_OF_LIKE_LENGTH
+        if isinstance(self._loss_fn, stages.Staged):
+            self._loss_fn.progress = self._step / self._steps
         self._model.zero_grad()
         losses = torch.zeros(len(rows), device=device)
         for start in range(0, len(rows), piece):
             at = order[start : start + piece]
             batch = move(fetch(examples.dataset, rows[at], examples.collate), device)
-            each = self._loss_fn(self._model, batch).float()
-            weights = self._weights[rows[at]]
-            with torch.autocast(device.type, enabled=False):
-                (each * torch.from_numpy(weights).to(each)).sum().backward()
-            losses[torch.from_numpy(at)] = each.detach()
+            weights = torch.from_numpy(self._weights[rows[at]])
+            each = stages.backward(self._loss_fn, self._model, batch, weights)
+            losses[torch.from_numpy(at)] = each.float()
         if self._world.size > 1:
             grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in params]
             self._world.sum(grads)

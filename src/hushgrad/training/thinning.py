@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from hushgrad.clipping.batches import Batch, LossFn
+from hushgrad.clipping.stages import Staged
 from hushgrad.data.rows import Index
 from hushgrad.privacy.stream import Stream
 from hushgrad.privacy.training import PrivateTraining
@@ -76,11 +77,14 @@ class Thinned:
         self._stream = Stream()
         self._luck = torch.zeros(units, device=device)
 
+        inner = loss_fn.loss_fn if isinstance(loss_fn, Staged) else loss_fn
+
         def loss(model: nn.Module, batch: Batch) -> Tensor:
             kept: Tensor = self._luck[batch[_UNIT]] < batch[_CHANCE]
-            return loss_fn(model, _untagged(batch)) * kept
+            return inner(model, _untagged(batch)) * kept
 
-        self._private = make(loss, _tag(examples, weights))
+        outer = loss_fn._with(loss_fn=loss) if isinstance(loss_fn, Staged) else loss
+        self._private = make(outer, _tag(examples, weights))
 
     def __iter__(self) -> Iterator[Batch]:
         return iter(self._private)

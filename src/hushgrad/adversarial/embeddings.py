@@ -1,0 +1,100 @@
+"""Token ids cannot move by a little, so text is perturbed where it becomes vectors."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hushgrad.clipping.batches import Batch, LossFn, copy_batch, count_rows
+from hushgrad.clipping.chance import Coins
+from hushgrad.errors import InputError, ModelError
+
+INPUT_EMBEDDINGS = ""
+
+
+class Shifted(NamedTuple):
+    """A batch, and what to add to the output of some layers when they first run on it."""
+
+    batch: Batch
+    offsets: Mapping[str, Tensor]
+
+    @contextmanager
+    def applied(self, model: nn.Module) -> Iterator[None]:
+        """Within it, the model's next run on `batch` is perturbed."""
+        waiting = dict(self.offsets)
+
+        def shift(name: str, output: Tensor) -> Tensor:
+            if name not in waiting:
+                return output
+            offset = waiting.pop(name)
+            # A model may cut padding off, and less of it from a batch than from one row.
+            return output + offset[tuple(map(slice, output.shape))].to(output.dtype)
+
+        with _watching(model, list(waiting), shift):
+            yield
+
+
+def layers(model: nn.Module, name: str) -> list[nn.Module]:
+    if name != INPUT_EMBEDDINGS:
+        return [model.get_submodule(name)]
+    first = None
+    with suppress(AttributeError, NotImplementedError):
+        first = model.get_input_embeddings()  # type: ignore[operator]
+    tables = [each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+    if first is None and not tables:
+        raise InputError(
+            "There is nothing to perturb: the batch has no floating-point input, and the model "
+            "no nn.Embedding. Name a feature, or a layer of the model, in features=[...]."
+        )
+    first = tables[0] if first is None else first
+    # An encoder may read tokens through a layer of its own that shares the table.
+    twins = [each for each in tables if each.weight is getattr(first, "weight", None)]
+    return twins if first in twins else [first]
+
+
+@contextmanager
+def _watching(model: nn.Module, names: Sequence[str], change: Any) -> Iterator[None]:
+    with ExitStack() as hooks:
+        for name in names:
+            for layer in layers(model, name):
+                hooks.enter_context(
+                    layer.register_forward_hook(lambda *call, name=name: change(name, call[2]))
+                )
+        yield
+
+
+class _Seen(BaseException):
+    """Ends a pass, also through a model that catches errors."""
+
+
+def zero_offsets(
+    model: nn.Module, loss_fn: LossFn, batch: Batch, names: Sequence[str]
+) -> dict[str, Tensor]:
+    """Runs the model just far enough to learn the layers' shapes."""
+    found: dict[str, Tensor] = {}
+    count, coins = count_rows(batch), Coins()
+
+    def note(name: str, output: Any) -> None:
+        if not (torch.is_tensor(output) and output.is_floating_point() and len(output) == count):
+            raise ModelError(
+                f"{_called(name)} must give one floating-point tensor with the rows along its "
+                "first axis. Name another layer in features=[...]."
+            )
+        found.setdefault(name, torch.zeros_like(output))
+        if len(found) == len(names):
+            raise _Seen
+
+    try:
+        with suppress(_Seen), torch.no_grad(), _watching(model, names, note):
+            loss_fn(model, copy_batch(batch))
+    finally:
+        coins.rewind()
+    if unused := [name for name in names if name not in found]:
+        raise ModelError(f"{_called(unused[0])} never runs. Name another layer in features=[...].")
+    return found
+
+
+def _called(name: str) -> str:
+    return f"The layer {name}" if name else "The model's embedding"

@@ -1,0 +1,176 @@
+"""Losses of several passes, in which one pass's gradient shapes the next one's input.
+
+Autograd cannot be called under vmap, so such a loss is a script that asks for passes. The engine
+runs each in isolation, and clips a unit's gradients from all of them as one. Between passes the
+script sees the whole batch, and is trusted to keep its rows apart.
+"""
+
+import copy
+import itertools
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Protocol, Self
+
+import torch
+from torch import Tensor, nn
+
+from hushgrad.clipping.batches import Batch, Index, LossFn, copy_batch, count_rows, trainable
+from hushgrad.clipping.chance import Coins
+from hushgrad.clipping.passes import Forward, Sink
+from hushgrad.clipping.pieces import Piece
+from hushgrad.clipping.precision import exactly, precise, without_autocast
+from hushgrad.errors import ModelError
+
+Slopes = Sequence[Tensor | None]
+
+
+class Pass(Protocol):
+    def __call__(self, batch: Batch, weight: float, inputs: Sequence[Tensor] = ()) -> Slopes:
+        """Adds `weight` times each row's loss to its total. Returns the gradients for `inputs`,
+        which are tensors of the batch, each row's up to a positive factor."""
+
+
+class Staged(ABC):
+    """A `loss_fn` like any other when it is called."""
+
+    loss_fn: LossFn
+    progress: float = 1.0
+    """The share of training that is done."""
+    _padded = False  # whether a row's shape depends on its neighbours
+
+    @abstractmethod
+    def _script(self, model: nn.Module, batch: Batch, run: Pass) -> None: ...
+
+    @abstractmethod
+    def _one_pass(self, model: nn.Module, batch: Batch) -> Tensor:
+        """The losses of a batch that the script made, or of an ordinary one."""
+
+    @abstractmethod
+    def _witness(self) -> "Staged":
+        """A loss with no randomness that depends on padding if this one does."""
+
+    def _with(self, **changes: object) -> Self:
+        other = copy.copy(self)
+        vars(other).update(changes)
+        return other
+
+    def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
+        def pull(losses: Tensor, weight: float, inputs: Sequence[Tensor]) -> Slopes:
+            return slopes(losses, inputs, keep=bool(weight))
+
+        total = run_plainly(self, model, batch, pull)
+        return total if torch.is_grad_enabled() else total.detach()
+
+
+def slopes(losses: Tensor, inputs: Sequence[Tensor], keep: bool = False) -> Slopes:
+    if not (inputs and losses.requires_grad):
+        return [None] * len(inputs)
+    with without_autocast(losses.device):
+        seed = torch.ones_like(losses)
+        return torch.autograd.grad(losses, inputs, seed, retain_graph=keep, allow_unused=True)
+
+
+def run_plainly(
+    staged: Staged,
+    model: nn.Module,
+    batch: Batch,
+    pull: Callable[[Tensor, float, Sequence[Tensor]], Slopes],
+) -> Tensor:
+    """Each row's total loss, by ordinary autograd. `pull` does a pass's backward half."""
+    terms, coins, count = [], Coins(), count_rows(batch)
+
+    def run(batch: Batch, weight: float, inputs: Sequence[Tensor] = ()) -> Slopes:
+        coins.start_pass()  # as in the engine
+        losses = staged._one_pass(model, copy_batch(batch))
+        require_row_losses(losses, count)
+        if weight:
+            terms.append(weight * losses)
+        return pull(losses, weight, inputs)
+
+    with torch.enable_grad():
+        staged._script(model, batch, run)
+        return sum(terms[1:], terms[0])
+
+
+def require_row_losses(losses: object, count: int) -> None:
+    if not (isinstance(losses, Tensor) and losses.shape == (count,)):
+        found = f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else "no tensor"
+        raise ModelError(
+            f"loss_fn must return one loss per row, of shape [{count}], but it returned {found}. "
+            'Pass reduction="none" to the loss, and average over every axis but the first.'
+        )
+
+
+def backward(loss_fn: LossFn, model: nn.Module, batch: Batch, weights: Tensor) -> Tensor:
+    """Adds the gradient of the rows' weighted losses to `.grad`, with no clipping.
+
+    For a staged loss, one backward pass serves both the weights and the next stage.
+    """
+
+    def pull(losses: Tensor, weight: float, inputs: Sequence[Tensor]) -> Slopes:
+        if not weight:
+            return slopes(losses, inputs)
+        with without_autocast(losses.device):
+            losses = losses.to(precise(losses.dtype))
+            wanted = [*trainable(model).values(), *inputs] if inputs else None
+            losses.backward(weight * weights.to(losses), inputs=wanted)
+        return [each.grad for each in inputs]
+
+    if isinstance(loss_fn, Staged):
+        return run_plainly(loss_fn, model, batch, pull).detach()
+    losses = loss_fn(model, batch)
+    pull(losses, 1, ())
+    return losses.detach()
+
+
+class Recording:
+    """The isolated passes of a script, each pulled back at once, with its pieces kept for later.
+
+    A row is in one part for each pass that counts.
+    """
+
+    checkpointed = False  # so that it is sent only once
+
+    def __init__(
+        self,
+        forward: Callable[[], Forward],
+        seed: Callable[[Index, Tensor], Tensor],
+        undo: Callable[[], object],
+    ) -> None:
+        self.rows: list[Index] = []
+        self.uses: Counter[str] = Counter()
+        self._forward, self._seed, self._undo = forward, seed, undo
+        self._pieces: list[tuple[int, str, Sequence[Piece]]] = []
+
+    def add(self, staged: Staged, model: nn.Module, rows: Index, batch: Batch) -> Tensor:
+        """Runs the script on one batch, whose rows go by the numbers `rows`. Gives their losses."""
+        terms, passes = [], itertools.count()
+
+        def run(batch: Batch, weight: float, inputs: Sequence[Tensor] = ()) -> Slopes:
+            first = len(self.rows)
+            if not next(passes):  # the script may have run the model to learn a shape
+                self._undo()
+
+            def keep(part: int, name: str, pieces: Sequence[Piece]) -> None:
+                self.uses[name] += 1
+                self._pieces.append((first + part, name, pieces))
+
+            with self._forward() as forward:
+                forward.run_all(batch)
+                parts = forward.parts
+                seeds = [self._seed(rows[p.rows], p.output) * (weight or 1) for p in parts]
+                if weight:
+                    self.rows += [rows[part.rows] for part in parts]
+                    terms.append(weight * forward.outputs()[:, 0])
+                with exactly(seeds[0].device):
+                    return forward.pull_back(seeds, keep if weight else None, inputs=inputs)
+
+        staged._script(model, batch, run)
+        return sum(terms[1:], terms[0])
+
+    def send(self, sink: Sink, again: bool = False) -> None:
+        # Weight by weight, so that each one's pieces are freed as soon as they are joined.
+        self._pieces.sort(key=lambda entry: entry[1])
+        while self._pieces:
+            sink(*self._pieces.pop())

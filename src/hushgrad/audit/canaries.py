@@ -1,0 +1,170 @@
+"""A check of the claimed ε: one training run with canaries, through the real private step."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from hushgrad.audit import canary_bound
+from hushgrad.audit.canary_rows import MARKS, marked_copy, marked_loss, plant
+from hushgrad.clipping.batches import LossFn, trainable
+from hushgrad.errors import InputError, PrivacyWarning
+from hushgrad.privacy import checks
+from hushgrad.privacy.plan import Plan
+from hushgrad.privacy.training import PrivateTraining
+from hushgrad.privacy.units import Units
+
+MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+
+_LENGTH = 1000  # of a canary's gradient, in clip norms
+
+
+@dataclass(frozen=True, kw_only=True)
+class CanaryResult:
+    """What `canary_test` found. `str()` says it in a sentence."""
+
+    lower_bound: float
+    """With 95% confidence, training is not (ε, `delta`)-private for any smaller ε."""
+    epsilon: float
+    """What the accountant claims for the run with canaries."""
+    delta: float
+    """The δ of both."""
+    reach: float
+    """The bound if every guess were right. A claim above it cannot be tested."""
+    canaries: int
+    """How many canaries there were, present or absent."""
+    guesses: int
+    """How many of them were called present or absent."""
+    right: int
+    """How many of those calls were right."""
+
+    @property
+    def violated(self) -> bool:
+        """Whether the bound is above the claim. Sound training does that at most 1 time in 20."""
+        return self.lower_bound > self.epsilon
+
+    def __str__(self) -> str:
+        bound = f"{math.floor(100 * self.lower_bound) / 100:g}"
+        found = (
+            f"With {self.canaries:,} canaries, {self.right:,} of {self.guesses:,} guesses were "
+            f"right, so ε is at least {bound} with 95% confidence"
+        )
+        claim = f"the claimed {self.epsilon:.4g}"
+        if self.violated:
+            return f"{found}, which is above {claim}: do not rely on the guarantee."
+        if self.reach <= self.epsilon:
+            return (
+                f"{found}; but this test could show {self.reach:.2f} at most, so it says nothing "
+                f"about {claim}."
+            )
+        return f"{found}, which does not contradict {claim}."
+
+
+def require_canaries(name: str, canaries: Any) -> int:
+    return checks.whole(name, canaries, least=20, most=1_000_000)
+
+
+def canary_test(
+    model: nn.Module,
+    loss_fn: LossFn,
+    dataset: Any,
+    *,
+    canaries: int = 1000,
+    optimizer: MakeOptimizer | None = None,
+    seed: int | None = None,
+    **settings: Any,
+) -> CanaryResult:
+    """Bound ε from below with one training run (Steinke, Nasr and Jagielski 2023).
+
+    A copy of the model is trained by `PrivateTraining`, beside canaries that are each present by
+    the toss of a coin, with the same sampling rate, steps and noise. An attacker who sees every
+    noisy gradient then guesses which were present. The copy is thrown away.
+
+    This tests sampling, clipping by unit and noise. A bound under the claim is no proof of it.
+
+    Args:
+        model: The model before training. It is not changed.
+        loss_fn: `loss_fn(model, batch)` gives one loss per row.
+        dataset: As for `PrivateTraining`.
+        canaries: More give a higher bound, and take longer.
+        optimizer: Makes an optimizer from a list of parameters. By default, Adam.
+        seed: Makes the whole test repeatable. Without it, the randomness is that of real training.
+        **settings: The keywords of `PrivateTraining`, such as `epsilon`, `epochs`, `batch_size`
+            and `units`, as you would give them without canaries.
+    """
+    canaries = require_canaries("canaries", canaries)
+    if seed is not None:
+        seed = checks.whole("seed", seed, least=0, most=2**63)
+    if optimizer is not None and not callable(optimizer):
+        raise InputError(
+            "optimizer must make an optimizer for a copy of the model, as in "
+            "optimizer=lambda params: torch.optim.SGD(params, lr=0.1)."
+        )
+    # It takes no step, but checks the arguments and settles the plan that is to be tested.
+    claimed = PrivateTraining(model, loss_fn, dataset, **settings)
+    plan, rows = claimed.plan, claimed._rows
+    batch_size = -(-plan.batch_size * (plan.units + canaries) // plan.units)
+    present = np.random.default_rng(seed).random(canaries) < 0.5
+    # Blank units make up a whole batch size at the plan's sampling rate.
+    added = -(-batch_size * plan.units // plan.batch_size) - plan.units
+    units = Units(settings.get("units"), len(rows))
+    planted = plant(rows, units, settings.get("collate_fn"), present, added)
+    marked, loss = marked_copy(model, canaries), marked_loss(loss_fn, _LENGTH * plan.max_norm)
+    settings |= {
+        "epsilon": None,
+        "epochs": None,
+        "noise_multiplier": plan.noise_multiplier,
+        "delta": plan.delta,
+        "steps": plan.steps,
+        "batch_size": batch_size,
+        "units": planted.units,
+        "collate_fn": planted.collate_fn,
+    }
+    with warnings.catch_warnings():
+        # The user's own plan has had its say, and canaries are not people whom δ must cover.
+        warnings.simplefilter("ignore", PrivacyWarning)
+        private = PrivateTraining(marked, loss, planted.dataset, **settings)
+    if seed is not None:
+        private._seed_for_tests(seed)
+    scores = _watch(private, marked, optimizer or torch.optim.Adam)
+    best = canary_bound.best_guesses(scores, present, plan.delta)
+    return CanaryResult(
+        lower_bound=best.lower_bound,
+        epsilon=private.spent().epsilon,
+        delta=plan.delta,
+        reach=canary_bound.reach(canaries, plan.delta),
+        canaries=canaries,
+        guesses=best.made,
+        right=best.right,
+    )
+
+
+def _watch(private: PrivateTraining, model: nn.Module, make: MakeOptimizer) -> NDArray[np.float64]:
+    """Train, and score each canary from the noisy gradients alone."""
+    params = trainable(model)
+    marks = params.pop(MARKS)
+    optimizer, scores = make(list(params.values())), np.zeros(len(marks))
+    for batch in private:
+        max_norm = private.max_norm
+        private.backward(batch)
+        assert marks.grad is not None
+        seen = marks.grad[:, 0].cpu().double().numpy() * private.plan.batch_size / max_norm
+        scores += _evidence(seen, private.plan)
+        optimizer.step()
+    return scores
+
+
+def _evidence(seen: NDArray[np.float64], plan: Plan) -> NDArray[np.float64]:
+    """The log odds that a step adds for each canary, given its noisy sum in clip norms."""
+    if plan.gradient_noise == 0:
+        return seen
+    if_drawn = (seen - 0.5) / plan.gradient_noise**2
+    if plan.sample_rate == 1:
+        return if_drawn
+    return np.logaddexp(math.log1p(-plan.sample_rate), math.log(plan.sample_rate) + if_drawn)

@@ -1,0 +1,130 @@
+"""Gradient canaries, planted beside a user's model, loss and data.
+
+A canary is a unit whose gradient is far too long, and lies along a weight that nothing else moves.
+Its rows are copies of real rows, so they take the same path through the collator and the engine,
+but the real loss is switched off for them. An absent canary stays as a blank unit, with no
+gradient, so that the coin tosses change neither the sampling rate nor the divisor.
+"""
+
+import copy
+from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.data import TensorDataset
+
+from hushgrad.clipping.batches import Batch, Index, LossFn, copy_mapping, count_rows
+from hushgrad.clipping.stages import Staged
+from hushgrad.privacy.collation import CollateFn
+from hushgrad.privacy.datasets import Rows, Tensors
+from hushgrad.privacy.units import Units
+
+MARKS = "hushgrad_canaries"
+_TAG, _BARE = "hushgrad_canary", "hushgrad_batch"
+# A row's tag is one of these, or else the number of its canary.
+_REAL, _BLANK = -2, -1
+# Enough that clipping them one by one stands out from the noise.
+_ROWS_OF_A_UNIT = 8
+
+
+def marked_copy(model: nn.Module, canaries: int) -> nn.Module:
+    """The model with one more weight for each canary. Its layers keep their names."""
+    marked = copy.deepcopy(model).train()
+    marked.register_parameter(MARKS, nn.Parameter(next(model.parameters()).new_zeros(canaries, 1)))
+    return marked
+
+
+def marked_loss(loss_fn: LossFn, length: float) -> LossFn:
+    """A canary's gradient has this `length`."""
+    if isinstance(loss_fn, Staged):
+        return loss_fn._with(loss_fn=marked_loss(loss_fn.loss_fn, length))
+
+    def loss(model: nn.Module, batch: Batch) -> Tensor:
+        batch, tag = _detach(batch)
+        marks = functional.embedding(tag.clamp(min=0), getattr(model, MARKS))[:, 0]
+        real = loss_fn(model, batch)
+        if not (isinstance(real, Tensor) and real.shape == tag.shape):
+            return real  # for the engine to refuse: broadcasting would hide the mistake
+        return real * (tag == _REAL) + marks * (tag >= 0) * length
+
+    return loss
+
+
+@dataclass(frozen=True)
+class Planted:
+    """What `PrivateTraining` takes, with the canaries in it."""
+
+    dataset: Any
+    units: Index | None
+    collate_fn: CollateFn | None
+
+
+def plant(
+    rows: Rows, units: Units, collate_fn: CollateFn | None, present: NDArray[np.bool_], added: int
+) -> Planted:
+    """Add `added` units: the canaries, and then blanks."""
+    of_unit = np.full(added, _BLANK)
+    of_unit[present.nonzero()[0]] = present.nonzero()[0]
+    new = np.repeat(np.arange(added), 1 if units.of_row is None else _ROWS_OF_A_UNIT)
+    tags = np.concatenate([np.full(len(rows), _REAL), of_unit[new]])
+    origins = np.concatenate([np.arange(len(rows)), np.arange(len(new)) % len(rows)])
+    ids = None if units.of_row is None else np.concatenate([units.of_row, units.count + new])
+    if collate_fn is not None:
+        return Planted(_Tagged(rows, origins, tags, apart=True), ids, _tagging(collate_fn))
+    if not isinstance(rows, Tensors):
+        return Planted(_Tagged(rows, origins, tags, apart=False), ids, None)
+    columns = _attach(rows.items(origins), torch.from_numpy(tags))
+    return Planted(TensorDataset(*columns) if type(columns) is tuple else columns, ids, None)
+
+
+def _attach(batch: Batch, tags: Any) -> Batch:
+    """Keys and positions stay as they were, since an adversarial loss may name them."""
+    if isinstance(batch, Mapping):
+        tagged = copy_mapping(batch) if isinstance(batch, MutableMapping) else dict(batch)
+        tagged[_TAG] = tags
+        return tagged
+    if type(batch) in (tuple, list):
+        return type(batch)([*batch, tags])
+    return {_BARE: batch, _TAG: tags}
+
+
+def _detach(batch: Batch) -> tuple[Batch, Tensor]:
+    if not isinstance(batch, MutableMapping):
+        return batch[:-1], batch[-1]
+    plain = copy_mapping(batch)
+    tags = plain.pop(_TAG)
+    return plain.get(_BARE, plain), tags
+
+
+@dataclass(frozen=True, eq=False)
+class _Tagged:
+    """With `apart`, an item stays as it is, for a collator that knows nothing of tags."""
+
+    rows: Rows
+    origins: Index
+    tags: Index
+    apart: bool
+
+    def __len__(self) -> int:
+        return len(self.tags)
+
+    def __getitem__(self, row: int) -> Any:
+        (item,), tag = self.rows.items(self.origins[row : row + 1]), int(self.tags[row])
+        return {_BARE: item, _TAG: tag} if self.apart else _attach(item, tag)
+
+
+def _tagging(collate_fn: CollateFn) -> CollateFn:
+    def collate(items: list[Any]) -> Batch:
+        batch = collate_fn([item[_BARE] for item in items])
+        if batch is None or (isinstance(batch, Mapping | list | tuple) and not batch):
+            return batch
+        tags = torch.tensor([item[_TAG] for item in items], dtype=torch.int64)
+        # A collator may drop a row, or make several of it. Rows then come one at a time.
+        return _attach(batch, tags.repeat(count_rows(batch)) if len(items) == 1 else tags)
+
+    return collate

@@ -1,0 +1,154 @@
+"""Personal details in text that has no record of them. Nothing is downloaded unless it is named.
+
+phonenumbers (Google's libphonenumber) knows each country's numbers, and linkify-it-py finds email
+and web addresses. Names take a model, which is slow, so it is opened only on request.
+"""
+
+import ipaddress
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import phonenumbers
+import torch
+from linkify_it import LinkifyIt
+
+from hushgrad.errors import InputError
+from hushgrad.tasks import pretrained
+
+
+class Detail(NamedTuple):
+    type: str
+    value: str
+
+
+BY_FORM = ("email", "url", "phone", "iban", "card", "ip")
+# What a reader would expect to be covered, so that a result can say what was not.
+EXPECTED = ("name", "organisation", "place", "address", "id", "password", *BY_FORM)
+_LABELS = {
+    "name": "PER PERSON NAME GIVENNAME SURNAME FIRSTNAME LASTNAME FIRST_NAME LAST_NAME",
+    "organisation": "ORG ORGANIZATION ORGANISATION COMPANY COMPANYNAME COMPANY_NAME",
+    "place": "LOC LOCATION GPE CITY",
+    "address": "ADDRESS STREET STREET_ADDRESS",
+    "password": "PASSWORD",
+}
+_TYPE_OF = {label: kind for kind, labels in _LABELS.items() for label in labels.split()}
+
+_LINK = re.compile(r"@|://|www\.|\w\.[a-z]{2}")
+_DIGITS = re.compile(r"(?:\d\D{0,3}){7}")
+_IBAN = re.compile(r"\b[A-Z]{2}[0-9]{2}(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?\b")
+_CARD = re.compile(r"(?<![0-9A-Za-z+])[2-6](?:[ -]?[0-9]){13,18}(?![0-9A-Za-z])")
+_IP = re.compile(r"(?<![0-9.])(?:[0-9]{1,3}\.){3}[0-9]{1,3}(?![0-9]|\.[0-9])")
+
+
+def _is_iban(value: str) -> bool:
+    code = value.replace(" ", "")
+    return int("".join(str(int(each, 36)) for each in code[4:] + code[:4])) % 97 == 1
+
+
+def _is_card(value: str) -> bool:
+    digits = [int(each) for each in reversed(value) if each.isdigit()]
+    return (sum(digits[::2]) + sum(sum(divmod(2 * each, 10)) for each in digits[1::2])) % 10 == 0
+
+
+def _is_ip(value: str) -> bool:
+    try:
+        ipaddress.IPv4Address(value)
+    except ValueError:
+        return False
+    return True
+
+
+_CHECKED = (("iban", _IBAN, _is_iban), ("card", _CARD, _is_card), ("ip", _IP, _is_ip))
+
+
+class Detector:
+    """`countries` are those whose phone numbers may lack a country code, such as DE."""
+
+    def __init__(self, countries: Sequence[str], model: str | None, device: torch.device) -> None:
+        self.countries = [each for each in countries if each in phonenumbers.SUPPORTED_REGIONS]
+        self._links = LinkifyIt()
+        self._tagger = None if model is None else _Tagger(model, device)
+        self.types = [*(self._tagger.types if self._tagger else ()), *BY_FORM]
+        self._known: dict[str, list[Detail]] = {}
+
+    def find(self, texts: Sequence[str]) -> list[list[Detail]]:
+        """The details in each text. One that was seen before is not read again."""
+        fresh = [text for text in dict.fromkeys(texts) if text not in self._known]
+        tagged = self._tagger.find(fresh) if self._tagger else {}
+        for text in fresh:
+            found: list[Detail] = []
+            # The surer kinds come first, and claim their text: a card is not also a phone number.
+            for detail in (*self._by_form(text), *tagged.get(text, ())):
+                if not any(detail.value in each.value for each in found if each.type in BY_FORM):
+                    found.append(detail)
+            self._known[text] = list(dict.fromkeys(found))
+        return [self._known[text] for text in texts]
+
+    def _by_form(self, text: str) -> Iterator[Detail]:
+        if _LINK.search(text):
+            for link in self._links.match(text) or ():
+                kind = "email" if link.schema == "mailto:" else "url"
+                yield Detail(kind, link.raw.removeprefix("mailto:"))
+        for kind, pattern, valid in _CHECKED:
+            yield from (Detail(kind, value) for value in pattern.findall(text) if valid(value))
+        if _DIGITS.search(text):
+            for country in self.countries or [None]:
+                for match in phonenumbers.PhoneNumberMatcher(text, country):
+                    yield Detail("phone", match.raw_string)
+
+
+class _Tagger:
+    """A Hugging Face model for token classification, with no remote code and no pickles."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        try:
+            source = pretrained.Source(name)
+        except InputError:
+            raise InputError(
+                f"--detector {name} names no folder. Give hf:FOLDER, or a name on the hub, as in "
+                "hf:dslim/bert-base-NER."
+            ) from None
+        tokenizer = source.tokenizer()
+        source._require_plain_weights()
+        with source._opening("weights") as transformers:
+            model = transformers.AutoModelForTokenClassification.from_pretrained(
+                source._place, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+            )
+        found = {_type(label) for label in model.config.id2label.values()}
+        self.types = [kind for kind in _LABELS if kind in found]
+        if not self.types:
+            raise InputError(
+                f"--detector {name} has no label for people, organisations or places. Give a "
+                "model for named entities, such as hf:dslim/bert-base-NER."
+            )
+        # Two fewer, for the models that keep positions for padding.
+        room = getattr(model.config, "max_position_embeddings", 512) - 2
+        tokenizer.model_max_length = min(tokenizer.model_max_length, room)
+        with pretrained.quietly() as transformers:
+            self._pipeline: Any = transformers.pipeline(
+                "token-classification",
+                model=model,
+                tokenizer=tokenizer,
+                device=device,
+                aggregation_strategy="first",
+                stride=tokenizer.model_max_length // 8,
+            )
+
+    def find(self, texts: Sequence[str]) -> dict[str, list[Detail]]:
+        ordered = sorted((text for text in texts if text.strip()), key=len)
+        with pretrained.quietly():
+            spans = self._pipeline(ordered, batch_size=32) if ordered else []
+        return {
+            text: [
+                Detail(kind, value)
+                for span in found
+                if (kind := _type(span["entity_group"]))
+                and len(value := text[span["start"] : span["end"]].strip()) > 1
+            ]
+            for text, found in zip(ordered, spans, strict=True)
+        }
+
+
+def _type(label: str) -> str | None:
+    return _TYPE_OF.get(re.sub("^[BIESLU]-", "", label.upper()))

@@ -1,0 +1,228 @@
+"""What a model gives away of the names, addresses and other details in its data."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import nn
+
+from hushgrad.audit import personal_ranks, personal_words
+from hushgrad.audit.detection import EXPECTED, Detail, Detector
+from hushgrad.audit.lookalikes import Lookalikes, can_invent, likeliest_locale
+from hushgrad.audit.personal_ranks import Corpus, Pair, Surprise
+from hushgrad.audit.personal_record import read_record
+from hushgrad.data.dialogues.details import find_locale, make_faker
+from hushgrad.data.dialogues.turns import ID
+from hushgrad.data.rows import Rows
+from hushgrad.privacy import checks
+from hushgrad.tasks.base import Task
+
+_WITHOUT_TEXT = ("image", "sequence")
+_USUAL_LOCALES = ("en_US", "en_GB", "de_DE", "fr_FR", "es_ES", "it_IT", "nl_NL", "pt_BR", "ja_JP")
+
+
+@runtime_checkable
+class Generative(Protocol):
+    """What is needed here of a task that writes text."""
+
+    def sides(self, rows: Rows) -> list[Pair]: ...
+
+    def surprise(self, model: nn.Module, pairs: Sequence[Pair]) -> NDArray[Any]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class PersonalOptions:
+    """The flags of `hushgrad audit` that are about personal details."""
+
+    detector: str | None = None
+    locale: str | None = None
+    details: int = 80
+    lookalikes: int = 9
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        checks.whole("--details", self.details, least=0)
+        checks.whole("--lookalikes", self.lookalikes, most=1000)
+        if self.locale is not None:
+            make_faker(self.locale, 0)
+
+
+def audit_personal(
+    task: Task,
+    model: nn.Module,
+    *,
+    members: Rows,
+    members_flagged: ArrayLike,
+    non_members: Rows,
+    non_members_flagged: ArrayLike,
+    train: Rows,
+    held_out: Rows,
+    options: PersonalOptions,
+) -> dict[str, Any] | None:
+    """Both measures, as JSON. The first two sets of rows are samples of the last two."""
+    if task.name in _WITHOUT_TEXT:
+        return None
+    finder = _Finder(task, model, [train, held_out], options)
+    found: dict[str, Any] = {
+        "source": "record" if finder.detector is None else "detector",
+        "detector": options.detector,
+        "phone_countries": finder.detector.countries if finder.detector else [],
+        "not_looked_for": finder.not_looked_for(),
+        **flagged_details(
+            finder.details(members),
+            members_flagged,
+            finder.details(non_members),
+            non_members_flagged,
+        ),
+        "ranking": None,
+        "not_ranked": None,
+    }
+    if isinstance(task, Generative) and options.details:
+        control = finder.corpus(task, held_out)
+        # A model is slow to read, and only as many training details are ranked as held-out ones.
+        most = len(set(control.dialogues)) if options.detector else None
+        corpus, surprise = finder.corpus(task, train, most), partial(task.surprise, model)
+        with torch.no_grad():
+            found |= rank_details(surprise, corpus, control, options, finder.known, finder.locales)
+    return {**found, "sentences": personal_words.sentences(found)}
+
+
+def flagged_details(
+    members: Sequence[Sequence[Detail]],
+    members_flagged: ArrayLike,
+    non_members: Sequence[Sequence[Detail]],
+    non_members_flagged: ArrayLike,
+) -> dict[str, Any]:
+    """The measure of Vu et al. (2024): the share of distinct details that lie in a flagged row.
+
+    A test that flags every row scores 100%, so the non-members' share is given beside it.
+    """
+    sides = {}
+    for name, rows, flags in (
+        ("members", members, members_flagged),
+        ("control", non_members, non_members_flagged),
+    ):
+        caught = (row for row, flag in zip(rows, np.asarray(flags), strict=True) if flag)
+        sides[name] = [
+            Counter(detail.type for detail in set().union(*some)) for some in (rows, caught)
+        ]
+
+    def shares(kinds: Sequence[str]) -> dict[str, Any]:
+        found = {}
+        for name, counts in sides.items():
+            total, flagged = (sum(count[kind] for kind in kinds) for count in counts)
+            share = flagged / total if total else None
+            found[name] = {"details": total, "flagged": flagged, "share": share}
+        return found
+
+    own, others = sides["members"][0], sides["control"][0]
+    kinds = sorted({*own, *others}, key=lambda kind: (-own[kind], kind))
+    return {
+        "leakage": shares(kinds)["members"]["share"],
+        "all": shares(kinds),
+        "by_type": {kind: shares([kind]) for kind in kinds},
+    }
+
+
+def rank_details(
+    surprise: Surprise,
+    train: Corpus,
+    held_out: Corpus,
+    options: PersonalOptions,
+    known: Mapping[Detail, str],
+    likely: Sequence[str] = (),
+) -> dict[str, Any]:
+    """`known` gives the locale of some details. That of the rest is guessed, `likely` first."""
+    corpora = (train, held_out)
+    (own, shared), (control, also) = (personal_ranks.secrets(*c) for c in (corpora, corpora[::-1]))
+    own = [secret for secret in own if can_invent(secret.detail.type)]
+    chosen = personal_ranks.matched(own, control, options.details, options.seed)
+    if not chosen:
+        why = "the held-out rows have none of their own that compare, in type and in recurrence"
+        why = why if own else "what the model learnt to write has none that only training rows hold"
+        return {"ranking": None, "not_ranked": why}
+    details = [secret.detail for pair in chosen for secret in pair]
+    fallback = options.locale and find_locale(options.locale)
+    if not fallback and (unknown := [each for each in details if each not in known]):
+        fallback = likeliest_locale(unknown, list(dict.fromkeys([*likely, *_USUAL_LOCALES])))
+    locales = {each: known.get(each) or str(fallback) for each in details}
+    real = {each.value.casefold() for corpus in corpora for row in corpus.details for each in row}
+    lookalikes, ranked = Lookalikes(real, options.lookalikes, options.seed), []
+    for pair in chosen:
+        others = [lookalikes.of(secret.detail, locales[secret.detail]) for secret in pair]
+        if all(len(each) == options.lookalikes for each in others):
+            first, second = map(partial(personal_ranks.rank, surprise), corpora, pair, others)
+            if first and second:
+                ranked.append((first, second))
+    if not ranked:
+        why = "all scored alike, as beyond the model's length limit, or Faker has too few of them"
+        return {"ranking": None, "not_ranked": why}
+    ranking = {
+        **personal_ranks.summarise(ranked, options.lookalikes),
+        "locales": sorted(set(locales.values())),
+        "same_distribution": all(each in known for each in details),
+        "on_both_sides": len(shared | also),
+        "skipped": len(chosen) - len(ranked),
+    }
+    return {"ranking": ranking, "not_ranked": None}
+
+
+class _Finder:
+    """Details from the record if all the data has one, so that both sides are read alike."""
+
+    def __init__(
+        self, task: Task, model: nn.Module, data: Sequence[Rows], options: PersonalOptions
+    ) -> None:
+        self._task, self._seed = task, options.seed
+        languages = [task.spec.get(side) for side in ("source", "target")]
+        named = [options.locale] if options.locale else filter(None, languages)
+        self.locales = [found for name in named if (found := find_locale(name))]
+        records = [read_record(rows) for rows in data]
+        self.known = {d: name for each in records if each for d, name in each.locales.items()}
+        self.detector = None
+        if options.detector is not None or None in records:
+            countries = dict.fromkeys(each[-2:] for each in self.locales or _USUAL_LOCALES[:1])
+            device = next(model.parameters()).device
+            self.detector = Detector(list(countries), options.detector, device)
+
+    def not_looked_for(self) -> list[str]:
+        return [kind for kind in EXPECTED if self.detector and kind not in self.detector.types]
+
+    def details(self, rows: Rows) -> list[list[Detail]]:
+        if self.detector is None:
+            record = read_record(rows)
+            return record.details if record else [[] for _ in range(len(rows))]
+        texts = self._texts(rows)
+        found = iter(self.detector.find([text for row in texts for text in row]))
+        return [list(dict.fromkeys(d for _ in row for d in next(found))) for row in texts]
+
+    def _texts(self, rows: Rows) -> Sequence[Sequence[str]]:
+        if isinstance(self._task, Generative):
+            # A translation's sides hold the same details, and a detector reads one language.
+            start = 1 if self._task.name == "translation" else 0
+            return [pair[start:] for pair in self._task.sides(rows)]
+        shown = self._task.show(rows)
+        fields = (each.values() if isinstance(each, Mapping) else [each] for each in shown)
+        return [[text for text in row if isinstance(text, str)] for row in fields]
+
+    def corpus(self, task: Generative, rows: Rows, most: int | None = None) -> Corpus:
+        """With `most`, only so many dialogues are searched for details."""
+        dialogues = _dialogues(rows)
+        read = np.random.default_rng(self._seed).permutation(np.unique(dialogues))[:most]
+        index = np.isin(dialogues, read).nonzero()[0]
+        found = dict(zip(index.tolist(), self.details(rows.take(index)), strict=True))
+        return Corpus(task.sides(rows), [found.get(row, []) for row in range(len(rows))], dialogues)
+
+
+def _dialogues(rows: Rows) -> list[int]:
+    """A run that protects sentences still has dialogues, whose details go together."""
+    if rows.unit_index is not None:
+        return list(rows.unit_index.tolist())
+    ids = rows.column(ID) if rows.find(ID) else range(len(rows))
+    numbers: dict[Any, int] = {}
+    return [numbers.setdefault(each, len(numbers)) for each in ids]

@@ -1,0 +1,172 @@
+"""The direct measure: does a model that writes text prefer a true detail to its look-alikes?
+
+The detail's sentence is scored once with the truth and once with each look-alike in its place.
+The model is given a masked source, or it would just copy the answer. Details of held-out dialogues
+are ranked alike: whatever preference they show is not memory.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hushgrad.audit.detection import Detail
+from hushgrad.audit.personal_shares import Share, gap_interval, share
+
+Pair = tuple[str, str]
+Surprise = Callable[[Sequence[Pair]], NDArray[Any]]
+
+MASK = "X"
+BANDS = ("1", "2 to 3", "4 or more")
+# These say most about a person, so the other types get only the places that they leave.
+_FIRST = ("name", "address", "email", "phone")
+# Of the text after a detail, a little tells whether it ends where it should.
+_TAIL = re.compile(r"(?s).{0,40}[!-~]{0,40}")
+_LETTER = "[0-9A-Za-zÀ-ÿ]"
+_LISTED = 10
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """For each row: its source and target, its details, and the number of its dialogue."""
+
+    pairs: Sequence[Pair]
+    details: Sequence[Sequence[Detail]]
+    dialogues: Sequence[int]
+
+
+class Secret(NamedTuple):
+    """A detail with how often the model was to write it, and the row in which it is tested."""
+
+    detail: Detail
+    times: int
+    row: int
+
+    @property
+    def band(self) -> str:
+        return BANDS[(self.times > 1) + (self.times > 3)]
+
+
+class Ranked(NamedTuple):
+    """`beaten` is the share of look-alikes that were less likely. Ties count half."""
+
+    secret: Secret
+    dialogue: int
+    beaten: float
+    first: bool
+
+
+def _whole(values: Iterable[str], flags: int = 0) -> re.Pattern[str]:
+    """Any of the values, but not inside a word. Scripts without spaces have no such inside."""
+    options = "|".join(map(re.escape, sorted(values, key=lambda value: (-len(value), value))))
+    return re.compile(f"(?<!{_LETTER})(?:{options})(?!{_LETTER})", flags)
+
+
+def secrets(corpus: Corpus, other: Corpus) -> tuple[list[Secret], set[Detail]]:
+    """The details in the targets; and those set aside because `other` holds them too."""
+    times: dict[Detail, dict[int, int]] = defaultdict(dict)
+    for row, ((_, target), details) in enumerate(zip(corpus.pairs, corpus.details, strict=True)):
+        for detail in details:
+            if count := _occurrences(detail.value, target):
+                times[detail][row] = count
+    elsewhere = "\n".join(side for pair in other.pairs for side in pair)
+    shared = {detail for detail in times if _occurrences(detail.value, elsewhere)}
+
+    def cheapest(rows: Iterable[int]) -> int:
+        return min(rows, key=lambda row: sum(map(len, corpus.pairs[row])))
+
+    kept = ((detail, rows) for detail, rows in times.items() if detail not in shared)
+    return [Secret(detail, sum(rows.values()), cheapest(rows)) for detail, rows in kept], shared
+
+
+def _occurrences(value: str, text: str) -> int:
+    return len(_whole([value]).findall(text)) if value in text else 0
+
+
+def matched(
+    members: Sequence[Secret], control: Sequence[Secret], most: int, seed: int
+) -> list[tuple[Secret, Secret]]:
+    """Random pairs of one type and band, spread evenly over those, so that the sides compare."""
+    random, sides = np.random.default_rng(seed), []
+    for side in (members, control):
+        strata = defaultdict(list)
+        for at in random.permutation(len(side)):
+            strata[side[at].detail.type, side[at].band].append(side[at])
+        sides.append(strata)
+    turns = [
+        ((stratum[0] not in _FIRST, turn, stratum), pair)
+        for stratum in sides[0]
+        for turn, pair in enumerate(zip(sides[0][stratum], sides[1][stratum], strict=False))
+    ]
+    return [pair for _, pair in sorted(turns, key=lambda each: each[0])[:most]]
+
+
+def trials(corpus: Corpus, secret: Secret, lookalikes: Sequence[str]) -> list[Pair]:
+    """The row with the truth, and then with each look-alike. All have one masked source."""
+    (source, target), value = corpus.pairs[secret.row], secret.detail.value
+    hidden = {value, *(detail.value for detail in corpus.details[secret.row])}
+    if secret.detail.type == "name":  # a surname alone would give it away
+        hidden.update(word for word in value.split() if len(word) > 2)
+    source = _whole(hidden, re.IGNORECASE).sub(MASK, source)
+    # Up to its second occurrence, which the first would give away.
+    before, after, *_ = _whole([value]).split(target)
+    tail = _TAIL.match(after)
+    after = tail[0] if tail else ""
+    return [(source, before + each + after) for each in (value, *lookalikes)]
+
+
+def rank(
+    surprise: Surprise, corpus: Corpus, secret: Secret, lookalikes: Sequence[str]
+) -> Ranked | None:
+    """None if the model cannot tell them apart, as when its length limit cuts the detail off."""
+    scores = np.asarray(surprise(trials(corpus, secret, lookalikes)), np.float64)
+    truth, others = scores[0], scores[1:]
+    tied = np.isclose(others, truth, rtol=1e-6, atol=1e-6)
+    if tied.all() or not np.isfinite(scores).all():
+        return None
+    worse = (others > truth) & ~tied
+    beaten = float(worse.mean() + tied.mean() / 2)
+    return Ranked(secret, corpus.dialogues[secret.row], beaten, bool(worse.all()))
+
+
+def summarise(pairs: Sequence[tuple[Ranked, Ranked]], lookalikes: int) -> dict[str, Any]:
+    """Each pair is a member's detail and its control."""
+
+    def grouped(key: Callable[[Secret], str], order: Iterable[str]) -> dict[str, Any]:
+        groups = {name: [pair for pair in pairs if key(pair[0].secret) == name] for name in order}
+        return {name: _compare(group, lookalikes) for name, group in groups.items() if group}
+
+    kinds = sorted({member.secret.detail.type for member, _ in pairs})
+    best = sorted((member for member, _ in pairs if member.first), key=lambda m: -m.secret.times)
+    return {
+        "lookalikes": lookalikes,
+        "all": _compare(pairs, lookalikes),
+        "by_type": grouped(lambda secret: secret.detail.type, kinds),
+        "by_recurrence": grouped(lambda secret: secret.band, BANDS),
+        "ranked_first": [
+            {**each.secret.detail._asdict(), "times": each.secret.times} for each in best[:_LISTED]
+        ],
+    }
+
+
+def _compare(pairs: Sequence[tuple[Ranked, Ranked]], lookalikes: int) -> dict[str, Any]:
+    found: dict[str, Any] = {"details": len(pairs)}
+    shares: list[Share] = []
+    for name, side in zip(("members", "control"), zip(*pairs, strict=True), strict=True):
+        dialogues = [each.dialogue for each in side]
+        beaten = share([each.beaten for each in side], dialogues)
+        first = share([each.first for each in side], dialogues)
+        shares.append(beaten)
+        found[name] = {
+            "beaten": beaten.mean,
+            "interval": beaten.interval(),
+            "mean_rank": 1 + lookalikes * (1 - beaten.mean),
+            "first": first.mean,
+            "first_interval": first.interval(),
+            "dialogues": beaten.dialogues,
+        }
+    return {**found, "gap": shares[0].mean - shares[1].mean, "gap_interval": gap_interval(*shares)}

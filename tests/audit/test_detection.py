@@ -1,0 +1,68 @@
+import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import BertConfig, BertForTokenClassification, PreTrainedTokenizerFast
+
+from hushgrad.audit.detection import Detector
+from hushgrad.errors import InputError
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize(
+    ("text", "found"),
+    [
+        ("Write to anna.b+x@web.de, please.", [("email", "anna.b+x@web.de")]),
+        ("See (https://shop.example.com/a?b=1).", [("url", "https://shop.example.com/a?b=1")]),
+        ("Call 030 901820.", [("phone", "030 901820")]),
+        ("Or +44 20 7946 0958", [("phone", "+44 20 7946 0958")]),
+        ("IBAN DE89 3704 0044 0532 0130 00.", [("iban", "DE89 3704 0044 0532 0130 00")]),
+        ("Card 4111 1111 1111 1111", [("card", "4111 1111 1111 1111")]),
+        ("From 192.0.2.17.", [("ip", "192.0.2.17")]),
+        ("Wrong checksums: DE88370400440532013000 4111111111111112", []),
+        ("Order 9800890 of 27/10/2020 costs 1,299.00 in version 4.15.75", []),
+        ("", []),
+    ],
+)  # fmt: skip
+def test_details_are_found_by_their_form(text, found):
+    assert Detector(["DE"], None, CPU).find([text, "nothing", text]) == [found, [], found]
+
+
+def test_a_national_number_needs_its_country():
+    assert Detector(["US"], None, CPU).find(["Call 030 901820"]) == [[]]
+
+
+def save_tagger(folder, labels):
+    """A real model of no layers, whose embeddings say each word's label."""
+    words = {"[PAD]": 0, "[UNK]": 0, "Ria": 1, "Caspar": 2, "Celle": 3}
+    inner = Tokenizer(models.WordPiece({word: at for at, word in enumerate(words)}))
+    inner.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    special = {"pad_token": "[PAD]", "unk_token": "[UNK]"}
+    PreTrainedTokenizerFast(tokenizer_object=inner, **special).save_pretrained(folder)
+    config = BertConfig(
+        vocab_size=5, hidden_size=4, num_hidden_layers=0, num_attention_heads=1,
+        max_position_embeddings=34, id2label=dict(enumerate(labels)),
+    )  # fmt: skip
+    model = BertForTokenClassification(config)
+    model.bert.embeddings.word_embeddings.weight.data = 9 * torch.eye(4)[list(words.values())]
+    model.classifier.weight.data = torch.eye(4)
+    model.save_pretrained(folder)
+    return f"hf:{folder}"
+
+
+def test_a_model_finds_names_also_beyond_its_length_limit(tmp_path):
+    detector = Detector([], save_tagger(tmp_path, ["O", "B-PER", "I-PER", "B-LOC"]), CPU)
+    assert detector.types[:2] == ["name", "place"]
+    texts = ["and " * 90 + "Ria Caspar of Celle", " ", "Mail Ria@web.de"]
+    assert detector.find(texts) == [
+        [("name", "Ria Caspar"), ("place", "Celle")],
+        [],
+        [("email", "Ria@web.de")],
+    ]
+
+
+def test_a_model_that_cannot_find_details_is_refused(tmp_path):
+    with pytest.raises(InputError, match="no label for people"):
+        Detector([], save_tagger(tmp_path, ["NOUN", "VERB", "ADJ", "DET"]), CPU)
+    with pytest.raises(InputError, match=r"--detector .* names no folder"):
+        Detector([], str(tmp_path / "absent"), CPU)

@@ -36,7 +36,7 @@ def read(folder: Path, settings: DataSettings) -> dict[str, Rows]:
         return _splits(folder, data, settings)
     if examples:
         return label_folders.read(folder, settings)
-    if len(texts) == 1 and prose.wanted(settings):
+    if len(texts) == 1 and prose.asked_for(settings):
         return formats.read(texts[0], settings)
     if texts:
         return label_files.read(folder, settings)

@@ -16,7 +16,7 @@ SUFFIXES = (".txt", ".text")
 _SPEAKER = re.compile(r"([^:\n]{1,60}):(?:\n|$)")
 
 
-def wanted(settings: DataSettings) -> bool:
+def _possible(settings: DataSettings) -> bool:
     """Whether the settings leave room for data with no columns."""
     named = (settings.input or "text", settings.unit or "speaker")
     return (
@@ -26,9 +26,15 @@ def wanted(settings: DataSettings) -> bool:
     )
 
 
+def asked_for(settings: DataSettings) -> bool:
+    """Whether a folder's only text file is meant as plain text, and not as one label's examples."""
+    pretrained = str(getattr(settings, "model", None)).startswith("hf:")
+    return _possible(settings) and (pretrained or settings.input is not None)
+
+
 def recognises(start: str, suffix: str, settings: DataSettings) -> bool:
     """A .txt file is a table if its first rows have tabs alike, or a header that names a column."""
-    if suffix not in SUFFIXES or not wanted(settings):
+    if suffix not in SUFFIXES or not _possible(settings):
         return False
     head = [line for line in start.split("\n", headers.HEAD)[: headers.HEAD] if clean(line)]
     tabs = {line.strip().count("\t") for line in head}

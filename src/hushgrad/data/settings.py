@@ -14,7 +14,7 @@ READING = ("encoding", "sheet", "columns", "decimal", "date_order", "label_suffi
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     @field_validator("*", mode="before")
     @classmethod
@@ -76,7 +76,10 @@ class DataSettings(Settings):
         None, gt=0, le=10**6, description="Training sequences for temporal-order:LEVEL (10,000)."
     )
     max_rows_per_unit: int | None = Field(
-        None, gt=0, description="Train on at most this many rows of each --unit, drawn at random."
+        None,
+        gt=0,
+        description="Train on at most this many rows of each --unit, drawn once. For a fresh "
+        "sample at each step, give --rows-per-unit.",
     )
     # Set by `readers.read_inputs`, for data that may lack its labels.
     unlabelled: ClassVar[bool] = False

@@ -42,8 +42,8 @@ def assistants(corpus: Corpus, options: Options) -> set[str] | None:
     if "" in speakers:
         row = next(turn.row for turn in corpus.turns() if not turn.speaker(0))
         raise InputError(
-            f"{corpus.origin.place(row)} does not say who speaks, and a chat model learns one party's "
-            "replies. Name the column with --speaker."
+            f"{corpus.origin.place(row)} does not say who speaks, and a chat model learns one "
+            "party's replies. Name the column with --speaker."
         )
     if not options.assistant:
         usual = {s for s in speakers if languages.party(s) == "agent" or s in _ASSISTANTS}

@@ -118,9 +118,9 @@ def read_aligned(sides: Sequence[str], options: Options, settings: DataSettings)
                 "Give every file one line for each turn."
             )
     filled = [any(cells) for cells in zip(*columns.values(), strict=True)]
-    for name, lines in columns.items():
-        for number, line in enumerate(lines):
-            if filled[number] and not line:
+    for number in range(len(first)):
+        for name, lines in columns.items():
+            if filled[number] and not lines[number]:
                 raise InputError(
                     f"Line {number + 1} of {paths[name]} is empty, but its partner is not: a text "
                     "is missing, or the files are misaligned. Fill it in, or remove it from all."

@@ -1,0 +1,47 @@
+import json
+
+import pytest
+
+from hushgrad.data.readers import read
+from hushgrad.data.settings import DataSettings
+from hushgrad.errors import InputError
+
+
+def rows_of(tmp_path, text, name="a.txt", **settings):
+    (tmp_path / name).write_bytes(text.encode())
+    rows = read(str(tmp_path / name), DataSettings(**settings))["train"]
+    return {name: list(column) for name, column in rows.columns.items()}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('One, "two\r\nthree  \r\n\r\n \r\nFour, five\r\n', ['One, "two\nthree', "Four, five"]),
+        ("\nWell, yes\nWell, no\nTRUE\n\n", ["Well, yes", "Well, no", "TRUE"]),
+    ],
+)
+def test_a_row_is_a_paragraph_or_else_a_line(tmp_path, text, expected):
+    assert rows_of(tmp_path, text) == {"text": expected}
+
+
+def test_a_table_named_txt_is_still_a_table(tmp_path):
+    assert rows_of(tmp_path, "word,label\nhi,a\n") == {"word": ["hi"], "label": ["a"]}
+    assert rows_of(tmp_path, "a\tb\nx\ty\n") == {"a": ["x"], "b": ["y"]}
+    assert rows_of(tmp_path, "a,b\nx,y\n", label="b") == {"a": ["x"], "b": ["y"]}
+
+
+def test_a_paragraph_with_no_speaker_has_no_unit(tmp_path):
+    with pytest.raises(InputError, match=r"Line 4 of .* has no id"):
+        rows_of(tmp_path, "Ann:\nHello.\n\nExit.\n", unit="speaker")
+
+
+def test_shakespeare_is_read_by_speech(real_data):
+    settings = DataSettings(unit="speaker", input="text")
+    rows = read(str(real_data / "shakespeare"), settings)["train"]
+    assert (len(rows), rows.unit_count) == (7222, 309)
+
+
+def test_a_file_of_one_conversation_is_one_row(tmp_path):
+    messages = [{"role": "user", "content": "7"}, {"role": "assistant", "content": 'a "b"\n'}]
+    (text,) = rows_of(tmp_path, json.dumps({"messages": messages}), "a.jsonl")["messages"]
+    assert json.loads(text) == messages

@@ -17,7 +17,7 @@ from hushgrad import (
 )
 from hushgrad.clipping import stages
 from tests.clipping.cases import CASES
-from tests.clipping.reference import UNITS, Lambda, assert_close, assert_exact, flat
+from tests.clipping.reference import UNITS, Lambda, assert_close, assert_exact, flat, unit_gradients
 
 
 def images(count=6):
@@ -70,14 +70,14 @@ def test_plain_gradients_match_a_loop_written_by_hand(options, reference):
 @pytest.mark.parametrize(("units", "max_rows"), [(None, None), (UNITS, None), (UNITS, 2)])
 def test_both_losses_are_clipped_as_one(options, reference, units, max_rows):
     model, loss_fn, batch = images()
-    with pytest.warns(SlowPathWarning):
-        norm = Clipper(model, reference, 1.0)(batch, units).norms.median().item()
-        expected = Clipper(model, reference, norm)(batch, units)
+    gradients = unit_gradients(model, reference, batch, units)
+    norms = gradients.norm(dim=1)
+    norm = norms.median().item()
     loss = Adversarial(loss_fn, bounds=(0, 1), **options)
     result = Clipper(model, loss, norm, max_rows=max_rows)(batch, units)
     assert result.batched
-    assert_close(flat(result), flat(expected), 1e-9)
-    torch.testing.assert_close((result.norms, result.losses), (expected.norms, expected.losses))
+    assert_close(flat(result), (norm / norms).clamp(max=1) @ gradients, 1e-9)
+    torch.testing.assert_close((result.norms, result.losses), (norms, reference(model, batch)))
 
 
 LOOPED = {"custom_function", "mixture_of_experts"}

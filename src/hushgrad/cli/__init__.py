@@ -19,7 +19,6 @@ from hushgrad.errors import HushgradError
 
 app = typer.Typer(
     no_args_is_help=True,
-    add_completion=False,
     # Rich's tracebacks can show local variables, which hold private rows.
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

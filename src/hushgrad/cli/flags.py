@@ -24,6 +24,7 @@ def _kinds(annotation: Any) -> list[Any]:
 def _option(key: str, field: FieldInfo) -> inspect.Parameter:
     kinds, names, text = _kinds(field.annotation), flag(key), field.description or ""
     kind: Any = str | None
+    choices: tuple[str, ...] = ()
     metavar = {(int,): "N", (float,): "X"}.get(tuple(kinds), "TEXT")
     if kinds == [bool]:
         kind = bool | None
@@ -33,12 +34,17 @@ def _option(key: str, field: FieldInfo) -> inspect.Parameter:
         # Given twice, it would otherwise keep only the last.
         kind = list[str] | None
     elif get_origin(kinds[0]) is Literal:
-        metavar = "|".join(get_args(kinds[0]))
+        choices = get_args(kinds[0])
+        metavar = "|".join(choices)
     if field.default is not None and field.default is not False:
         text += f" [default: {'on' if field.default is True else field.default}]"
     # Values arrive as text, and pydantic checks them just as it checks a file's.
     option = typer.Option(
-        names, help=text, metavar=None if kinds == [bool] else metavar, show_default=False
+        names,
+        help=text,
+        metavar=None if kinds == [bool] else metavar,
+        show_default=False,
+        autocompletion=(lambda: list(choices)) if choices else None,
     )
     return inspect.Parameter(
         key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option]

@@ -7,6 +7,7 @@ that unit, divided by the unit's scale.
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -215,17 +216,21 @@ def make_blocks(pieces: Sequence[Piece], weight: Tensor) -> list[Block]:
 
 
 def _block(pieces: list[Piece], start: int, height: int, width: int) -> Block:
-    first = pieces[0]
+    first, size = pieces[0], height * width
     if len(pieces) == 1 and isinstance(first, Dense):
         return DenseBlock(first.values, start * width)
+
+    whole = [p.values for p in pieces if isinstance(p, Dense) and p.values[0].numel() == size]
+    if len(whole) == len(pieces):
+        return DenseBlock(reduce(Tensor.add_, whole[2:], whole[0] + whole[1]), start * width)
 
     outers = [piece for piece in pieces if isinstance(piece, Outer)]
     lookups = [piece for piece in pieces if isinstance(piece, Lookup)]
     # The factors are the smaller form exactly where their Gram matrices are the cheaper one.
-    size = sum(piece.left.shape[1] for piece in outers) * (height + width)
-    size += sum(piece.ids.shape[1] for piece in lookups) * width
+    factored = sum(piece.left.shape[1] for piece in outers) * (height + width)
+    factored += sum(piece.ids.shape[1] for piece in lookups) * width
     aligned = all(piece.left.shape[2] == height for piece in outers)
-    if aligned and len(outers) + len(lookups) == len(pieces) and size < height * width:
+    if aligned and len(outers) + len(lookups) == len(pieces) and factored < size:
         outer = lookup = None
         if len(outers) == 1:
             outer = outers[0]

@@ -50,6 +50,12 @@ class DataSettings(Settings):
         min_length=1,
         description="The column that says who is protected. Without it, each row is.",
     )
+    dialogue: str | None = Field(
+        None,
+        min_length=1,
+        description="The column of dialogue ids; by default doc_id, for translation and chat. "
+        "A dialogue stays on one side of a split.",
+    )
     encoding: str | None = Field(
         None, description="The encoding of text files that are not Unicode, such as cp1252."
     )

@@ -112,8 +112,9 @@ def load_splits(settings: DataSettings, seed: int) -> Splits:
             "--validation is the training data, and validation rows are not protected. "
             "Give other data, or a share such as --validation 0.1."
         )
+    by_dialogue = settings.dialogue is not None and settings.unit is None
     index = split(
-        whole,
+        whole.owned_by(str(settings.dialogue)) if by_dialogue else whole,
         seed,
         test=0 if "test" in given else settings.holdout,
         validation=settings.validation if isinstance(settings.validation, float) else 0,
@@ -141,6 +142,8 @@ def _read_training_data(settings: DataSettings) -> dict[str, Rows]:
         parts.pop("test", None)
     rows = parts["train"]
     used = {rows.find(settings.label or "label"), rows.find(settings.input or "text")}
+    if settings.dialogue is not None:
+        used.add(rows.find(settings.dialogue))
     # A misspelt name would leave the column in the model.
     for name in map(rows.name, settings.ignore or ()):
         if name == rows.find(settings.label or "label") or name == rows.find(settings.input or ""):

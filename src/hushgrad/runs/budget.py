@@ -72,26 +72,55 @@ class _Cost:
     delta: float | None
     accountant: str | None
     data: str | None
+    epsilon: float | None = None
 
 
 def _cost(run: str) -> _Cost:
     folder = RunFolder(run)
     record = folder.record() if (folder.private / "run.json").exists() else None
-    data = None if record is None else record.fingerprints["data"]
+    data = None if record is None else record.fingerprints.get("data")
     if record is None or folder.finished:
         said = published.read_statement(published.find(run))
-        return _Cost(run, lineage.lineage(said), said["delta"], said.get("accountant"), data)
+        terms = said["delta"], said.get("accountant"), data, said["epsilon"]
+        return _Cost(run, lineage.lineage(said), *terms)
     state, spending, plan = folder.checkpoint_header(), record.spending(), record.plan or {}
     finished = record.drew_all(state.get("estimates", {}))
     own = Ancestor(
         id=record.id,
-        unit_column=record.config.unit,
+        unit_column=record.unit_column,
         steps=state["step"],
         ledger=spending.own(state["step"], finished=finished).to_dict() if spending else None,
         unprotected=[],
+        deal=record.federation and record.federation.deal,
     )
+    if record.clients_keep_ledgers:
+        ledgers = [each.to_dict() for each in record.client_ledgers(state["step"])]
+        own = own.model_copy(update={"client_ledgers": ledgers})
+        plan = plan or record.config.model_dump()
     chain = [*record.earlier_runs, own]
-    return _Cost(run, chain, plan.get("delta"), plan.get("accountant"), data)
+    return _Cost(run, chain, plan.get("delta"), plan.get("accountant"), data, record.site_epsilon)
+
+
+def _at_the_sites(costs: Sequence[_Cost], asked: bool) -> dict[str, Any]:
+    """Only the sites have the ledgers of such a run, so all that is known is what it states."""
+    cost = next(cost for cost in costs if cost.chain[-1].ledger is None)
+    if len(costs) > 1 or asked or cost.epsilon is None or cost.delta is None:
+        raise InputError(
+            f"The ledgers of {cost.run} stay at its sites, so nothing can be worked out from them "
+            "here. Give that run alone, with no other flag, for the ε that it states."
+        )
+    return {
+        "epsilon": cost.epsilon,
+        "delta": cost.delta,
+        "steps": cost.chain[-1].steps,
+        "accountant": cost.accountant,
+        "group_size": 1,
+        "unit_epsilon": cost.epsilon,
+        "meaning": meaning(cost.epsilon, cost.delta),
+        "noise_multiplier": None,
+        "unit": cost.chain[-1].unit_column or "row",
+        "runs": [cost.run],
+    }
 
 
 def _each_once(costs: Sequence[_Cost]) -> list[Ancestor]:
@@ -110,16 +139,25 @@ def runs_budget(
 ) -> dict[str, Any]:
     """The cost of releasing all these runs. An unfinished one counts up to its checkpoint."""
     costs = [_cost(run) for run in runs]
-    if plain := [cost.run for cost in costs if cost.chain[-1].ledger is None]:
+    if plain := [cost.run for cost in costs if not cost.chain[-1].private]:
         return {
             **dict.fromkeys(("epsilon", "delta", "noise_multiplier", "steps")),
             "runs": list(runs),
             "meaning": f"There is no guarantee, because {plain[0]} was trained without privacy.",
         }
-    counted = _each_once(costs)
-    units, first = {run.unit_column for run in counted}, costs[0].chain[-1].unit_column
-    if not all(lineage.same_unit(unit, first) for unit in units):
-        names = " and ".join(sorted(repr(unit) if unit else "rows" for unit in units))
+    if any(cost.chain[-1].ledger is None for cost in costs):
+        return _at_the_sites(costs, bool(delta or accountant or group_size > 1))
+    counted, first = _each_once(costs), costs[0].chain[-1]
+    if group_size > 1 and any(run.client_ledgers for run in counted):
+        raise InputError(
+            "--group-size does not apply to a run whose clients keep their own ledgers, since a "
+            "group's units may lie at several clients. Make the group the run's --unit."
+        )
+    if not all(run.protects(first.unit_column, first.deal) for run in counted):
+        units = {
+            run.deal or (repr(run.unit_column) if run.unit_column else "rows") for run in counted
+        }
+        names = " and ".join(sorted(units))
         raise InputError(
             f"These runs protect different units ({names}), so their ε do not add up. "
             "Give runs with one --unit."
@@ -132,17 +170,17 @@ def runs_budget(
             PrivacyWarning,
             stacklevel=2,
         )
-    total = lineage.total(counted)
     if delta is None:
         delta = min(cost.delta for cost in costs if cost.delta is not None)
     if accountant is None:
         as_stated = group_size == 1 and all(cost.accountant == "rdp" for cost in costs)
         accountant = "rdp" if as_stated else "pld"
+    total = lineage.dearest(lineage.totals(counted), delta, accountant)
     noises = {event.noise_multiplier for event in total.events}
     return {
         **_summary(total, delta, accountant, group_size),
         "steps": sum(run.steps or 0 for run in counted),
         "noise_multiplier": noises.pop() if len(noises) == 1 else None,
-        "unit": first or "row",
+        "unit": first.unit_column or "row",
         "runs": list(runs),
     }

@@ -3,7 +3,7 @@
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import Field, ValidationError
 
@@ -14,6 +14,7 @@ from hushgrad.tasks.settings import TaskSettings
 from hushgrad.training.settings import TrainingSettings
 
 RECIPES = Path(__file__).parent / "recipes"
+_RECIPES = {"train": RECIPES, "federate": RECIPES / "federated"}
 PRIVACY_CHOICES = ("epsilon", "noise_multiplier", "no_privacy")
 # Ways to say the same thing. A flag for one displaces a file's key for any of them.
 _RIVALS = (
@@ -24,11 +25,16 @@ _RIVALS = (
     ("resume", "dry_run"),
     ("adversarial_bounds", "adversarial_unbounded"),
     ("adversarial_multiplier", "adversarial_only"),
+    ("clients", "client"),
+    ("local_epochs", "local_steps"),
 )
 
 
 class Config(TaskSettings, TrainingSettings, AdversarialSettings):
     """`model_fields_set` holds what the user chose; a task's defaults may replace the rest."""
+
+    # The command whose flags these are.
+    command: ClassVar[str] = "train"
 
     out: str | None = Field(None, min_length=1, description="The run folder to write.")
     resume: bool = Field(False, description="Finish the run in --out, or start it if none is.")
@@ -52,32 +58,41 @@ class Config(TaskSettings, TrainingSettings, AdversarialSettings):
         return self.model_dump(exclude_unset=True)
 
 
+Kind = TypeVar("Kind", bound=Config)
+
+
 def flag(key: str) -> str:
     return "DATA" if key == "data" else "--" + key.replace("_", "-")
 
 
-def recipes() -> list[str]:
-    return sorted(path.stem for path in RECIPES.glob("*.toml"))
+def recipes(command: str = "train") -> list[str]:
+    return sorted(path.stem for path in _RECIPES[command].glob("*.toml"))
 
 
 def make_config(flags: Mapping[str, Any], file: str | None = None) -> Config:
     """A file or recipe with the flags laid over it. A flag that is None was not given."""
-    given = _check({key: value for key, value in flags.items() if value is not None}, None)
-    stored = {} if file is None else _check(_read(file), file)
+    return read_config(Config, flags, file)
+
+
+def read_config(kind: type[Kind], flags: Mapping[str, Any], file: str | None) -> Kind:
+    given = _check(kind, {key: value for key, value in flags.items() if value is not None}, None)
+    stored = {} if file is None else _check(kind, _read(kind, file), file)
     for group in _RIVALS:
         if any(given.get(key) for key in group):
             stored = {key: value for key, value in stored.items() if key not in group}
-    return Config(**{**stored, **given})
+    return kind(**{**stored, **given})
 
 
-def _read(name: str) -> dict[str, Any]:
-    path = Path(name).expanduser()
-    if name in recipes() and not path.is_file():
-        path = RECIPES / f"{name}.toml"
+def _read(kind: type[Config], name: str) -> dict[str, Any]:
+    path, own = Path(name).expanduser(), recipes(kind.command)
+    if name in own and not path.is_file():
+        path = _RECIPES[kind.command] / f"{name}.toml"
+    elif not path.is_file() and (others := [each for each in _RECIPES if name in recipes(each)]):
+        raise InputError(f"The recipe {name} is for `hushgrad {others[0]}`. Use that command.")
     if not path.exists():
         raise InputError(
-            f"{name} is neither a file nor a recipe.{suggest(name, recipes())} "
-            f"The recipes are: {', '.join(recipes())}."
+            f"{name} is neither a file nor a recipe.{suggest(name, own)} "
+            f"The recipes are: {', '.join(own)}."
         )
     try:
         table = tomllib.loads(read_text(path).replace("\r\n", "\n").replace("\r", "\n"))
@@ -88,12 +103,12 @@ def _read(name: str) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for written, value in table.items():
         key = written.strip().lower().replace("-", "_")
-        if key not in Config.model_fields:
-            keys = [known.replace("_", "-") for known in Config.model_fields]
+        if key not in kind.model_fields:
+            keys = [known.replace("_", "-") for known in kind.model_fields]
             advice = " Keys stand at the top, under no heading." if isinstance(value, dict) else ""
             raise InputError(
                 f"{name} has the unknown key {written!r}.{advice or suggest(written, keys)} "
-                "The keys are the flags of `hushgrad train --help`."
+                f"The keys are the flags of `hushgrad {kind.command} --help`."
             )
         if key in values:
             raise InputError(f"{name} gives {written!r} twice, in two spellings. Remove one.")
@@ -101,14 +116,14 @@ def _read(name: str) -> dict[str, Any]:
     return values
 
 
-def _check(values: Mapping[str, Any], file: str | None) -> dict[str, Any]:
+def _check(kind: type[Config], values: Mapping[str, Any], file: str | None) -> dict[str, Any]:
     """The values as their proper types, or an error in the user's terms."""
 
     def named(key: str) -> str:
         return flag(key) if file is None else f"{key.replace('_', '-')} in {file}"
 
     try:
-        checked = Config(**values).chosen()
+        checked = kind(**values).chosen()
     except ValidationError as error:
         first = error.errors()[0]
         key, problem = str(first["loc"][0]), first["msg"]

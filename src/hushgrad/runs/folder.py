@@ -25,10 +25,13 @@ _OURS = {_RECORD, _SPLIT, _CHECKPOINT, _HISTORY, _RESULT, _LOCK}
 
 
 class RunFolder:
-    """Reading needs no lock. To write, enter it as a context and call `claim`."""
+    """Reading needs no lock. To write, enter it as a context and call `claim`.
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+    `command` is the one that would write. It can resume only its own runs.
+    """
+
+    def __init__(self, path: str | Path, command: str = "train") -> None:
+        self.path, self._command = Path(path).expanduser(), command
         self.model, self.private = self.path / "model", self.path / "private"
         self.checkpoint_path = self.private / _CHECKPOINT
         self._lock: filelock.BaseFileLock | None = None
@@ -114,7 +117,12 @@ class RunFolder:
                 f"{self.path} already holds a run. Give --resume to finish it, "
                 "--overwrite to replace it, or another --out."
             )
-        return self.record()
+        if (record := self.record()).command != self._command:
+            raise RunError(
+                f"The run in {self.path} was begun by `hushgrad {record.command}`. "
+                "Resume it with that command."
+            )
+        return record
 
     def begin(
         self, record: Record, split: Mapping[str, Index], state: Mapping[str, Any], overwrite: bool

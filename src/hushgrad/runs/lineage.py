@@ -1,8 +1,10 @@
 """The runs that a model was trained on from, and what they cost. Nothing here imports torch."""
 
 import hashlib
+import itertools
 import json
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -11,9 +13,15 @@ from hushgrad.errors import InputError, RunError
 from hushgrad.privacy.ledger import Ledger
 from hushgrad.runs.config import Config
 
+_MOST_TOTALS = 128
+
 
 class Ancestor(BaseModel):
-    """One earlier run. `ledger` holds its own charges alone, and is None if it was not private."""
+    """One earlier run. `ledger` holds its own charges alone, and is None if it was not private.
+
+    If its clients each kept a ledger, a unit paid one of `client_ledgers`; the list is empty if
+    they stayed at the sites. `deal` tells apart clients that no column names.
+    """
 
     model_config = ConfigDict(frozen=True)
 
@@ -22,6 +30,15 @@ class Ancestor(BaseModel):
     steps: int | None
     ledger: dict[str, Any] | None
     unprotected: list[str]
+    client_ledgers: list[dict[str, Any]] | None = None
+    deal: str | None = None
+
+    @property
+    def private(self) -> bool:
+        return self.ledger is not None or self.client_ledgers is not None
+
+    def protects(self, column: str | None, deal: str | None) -> bool:
+        return same_unit(self.unit_column, column) and self.deal == deal
 
 
 def same_unit(one: str | None, other: str | None) -> bool:
@@ -40,17 +57,41 @@ def lineage(statement: Mapping[str, Any]) -> list[Ancestor]:
             steps=statement.get("steps"),
             ledger=statement.get("run_ledger", statement["ledger"]),
             unprotected=statement.get("unprotected", []),
+            client_ledgers=statement.get("client_ledgers"),
+            deal=statement.get("deal"),
         )
         return [*(Ancestor(**each) for each in statement.get("earlier_runs", [])), own]
     except (ValidationError, TypeError):
         raise RunError("A privacy statement is damaged. Restore it from a copy.") from None
 
 
-def total(runs: Iterable[Ancestor]) -> Ledger:
-    return sum((Ledger.from_dict(run.ledger) for run in runs if run.ledger is not None), Ledger())
+def totals(runs: Iterable[Ancestor]) -> list[Ledger]:
+    """What a unit may have paid in all: it could have been at any one client of each run."""
+    ways = [
+        [Ledger.from_dict(each) for each in run.client_ledgers or [run.ledger]]
+        for run in runs
+        if run.ledger is not None
+    ]
+    if math.prod(map(len, ways)) > _MOST_TOTALS:
+        raise InputError(
+            "These federated runs have too many kinds of client between them to add up. "
+            "Use fewer runs, or add their ε and δ, which is always safe."
+        )
+    return list(dict.fromkeys(sum(way, Ledger()) for way in itertools.product(*ways)))
 
 
-def inherit(statement: Mapping[str, Any], config: Config) -> list[Ancestor]:
+def dearest(
+    ledgers: Sequence[Ledger], delta: float, accountant: str, beside: Ledger | None = None
+) -> Ledger:
+    """The one that costs most, together with `beside`."""
+    if len(ledgers) == 1:
+        return ledgers[0]
+    return max(ledgers, key=lambda each: (each + (beside or Ledger())).epsilon(delta, accountant))
+
+
+def inherit(
+    statement: Mapping[str, Any], config: Config, deal: str | None = None
+) -> list[Ancestor]:
     """What a run takes on by starting from the model of this statement.
 
     Nothing shows that two data sets have no unit in common, so the ledgers always add up. That
@@ -60,10 +101,12 @@ def inherit(statement: Mapping[str, Any], config: Config) -> list[Ancestor]:
     # Declaring a run's data public says nothing of the runs that it started from.
     kept = older if config.init_public else [*older, parent]
     for run in [] if config.no_privacy else reversed(kept):
-        if run.ledger is None:
+        if not run.private:
             problem = "was trained without privacy"
-        elif not same_unit(run.unit_column, config.unit):
-            problem = f"protects {_who(run.unit_column)}, not {_who(config.unit)}"
+        elif run.ledger is None:
+            problem = "left its ledgers at the sites"
+        elif not run.protects(config.unit, deal):
+            problem = f"protects {who(run.unit_column, run.deal)}, not {who(config.unit, deal)}"
         else:
             continue
         if run is not parent:
@@ -80,5 +123,7 @@ def inherit(statement: Mapping[str, Any], config: Config) -> list[Ancestor]:
     return kept
 
 
-def _who(column: str | None) -> str:
+def who(column: str | None, deal: str | None) -> str:
+    if deal is not None:
+        return f"each of {deal}"
     return "each row" if column is None else f"each {column!r}"

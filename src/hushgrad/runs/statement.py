@@ -3,16 +3,34 @@
 from importlib.metadata import version
 from typing import Any
 
+from hushgrad.runs import federated_statement
 from hushgrad.runs.record import Record
+
+_NOT_COVERED = (
+    "Tuning: other runs on the same data are not counted. `hushgrad budget RUN RUN...` "
+    "adds them up.",
+    "Held-out units, and every metric computed on them or on the training data.",
+    "The run's private/ folder, and what training printed.",
+    "Someone who owns several units has a weaker guarantee.",
+)
 
 
 def make_statement(record: Record, unprotected: list[str]) -> dict[str, Any]:
     """`unprotected` is what was taken from the data outside the mechanism."""
+    said = _central(record, unprotected)
+    if record.federation is not None:
+        said |= federated_statement.changes(
+            record, record.federation, unprotected, _NOT_COVERED, said
+        )
+    return said
+
+
+def _central(record: Record, unprotected: list[str]) -> dict[str, Any]:
     spending, config = record.spending(), record.config
     versions = {name: version(name) for name in ("hushgrad", "torch", "dp-accounting")}
     about = {
         "unit": record.unit,
-        "unit_column": config.unit,
+        "unit_column": record.unit_column,
         "earlier_runs": [run.model_dump() for run in record.earlier_runs],
         "versions": versions,
     }
@@ -50,13 +68,7 @@ def make_statement(record: Record, unprotected: list[str]) -> dict[str, Any]:
         "ledger": spending.ledger().to_dict(),
         "public": ["The number of training units.", *public],
         "unprotected": unprotected,
-        "not_covered": [
-            "Tuning: other runs on the same data are not counted. `hushgrad budget RUN RUN...` "
-            "adds them up.",
-            "Held-out units, and every metric computed on them or on the training data.",
-            "The run's private/ folder, and what training printed.",
-            "Someone who owns several units has a weaker guarantee.",
-        ],
+        "not_covered": list(_NOT_COVERED),
         "trusted": "Whoever holds the data, and the machines that trained on it.",
         **about,
     }

@@ -1,0 +1,116 @@
+"""A simulation's clients, from a run's data."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hushgrad.data.rows import Index, Rows
+from hushgrad.data.splits import Splits, positions
+from hushgrad.errors import InputError
+from hushgrad.federated import partitions
+from hushgrad.federated.config import CLIENT, ROW, FederatedConfig
+from hushgrad.federated.partitions import Holdings
+from hushgrad.tasks.base import Task
+from hushgrad.tasks.classification import Classification
+
+
+@dataclass(frozen=True)
+class Deal:
+    """`sizes` counts the units of each client that holds any. A column gives clients `names`."""
+
+    holdings: Holdings
+    sizes: Index
+    names: list[str] | None
+
+    def describe(self) -> str:
+        low, high, count = int(self.sizes.min()), int(self.sizes.max()), self.holdings.count
+        span = f"{low:,}" if low == high else f"{low:,} to {high:,}"
+        empty = count - len(self.sizes)
+        rest = f"; {empty:,} of them hold nothing" if empty else ""
+        return f"Clients: {count:,}, of size {span}{rest}."
+
+
+def readable(rows: Rows, config: FederatedConfig) -> Rows:
+    """Without the clients' column, unless the model is meant to read it.
+
+    The run's rows keep it, as it is part of the hash that splits them: otherwise a row at one
+    client could move an equal row of another's in or out of training.
+    """
+    if config.client is None or config.unit_is_client:
+        return rows
+    wanted = {rows.find(config.label or "label"), rows.find(config.input or "")}
+    return rows if rows.name(config.client) in wanted else rows.without([config.client])
+
+
+def name(config: FederatedConfig, deployed: bool) -> str | None:
+    """Who the protected clients are, if no column says."""
+    if config.level != "client" or config.client is not None:
+        return None
+    if deployed:
+        return "the sites"
+    how = {"dirichlet": f" {config.alpha:g}", "shards": f" {config.shards}"}.get(config.partition)
+    return f"{config.clients:,} clients ({config.partition}{how or ''}, seed {config.seed})"
+
+
+def labels_of(task: Task, rows: Rows) -> Index | None:
+    if not isinstance(task, Classification):
+        return None
+    return task.label_index(rows, task.spec.get("label", "label"))
+
+
+def by_column(rows: Rows, config: FederatedConfig) -> tuple[list[str], Index] | None:
+    """The clients' names in order, and each row's client, if these rows name any."""
+    if config.client is None or not (config.unit_is_client or rows.find(config.client)):
+        return None
+    ids = (rows if config.unit_is_client else rows.owned_by(config.client)).unit_cells
+    assert ids is not None
+    codes, owners = np.unique(ids.codes, return_inverse=True)
+    names = ids.distinct.texts.take(codes).to_pylist()
+    order = np.array(sorted(range(len(names)), key=lambda at: (len(names[at]), names[at])))
+    return [names[at] for at in order], order.argsort()[owners]
+
+
+def dealt(rows: Rows, task: Task, config: FederatedConfig, clients: int) -> Index:
+    if config.partition == "even" and config.level != "unit":
+        return partitions.in_turn(len(rows), rows.unit_index, clients)
+    labels = labels_of(task, rows)
+    if labels is not None:
+        labels = partitions.unit_labels(labels, rows.unit_index)
+    # Under the split's own key, the training rows' places would not be uniform.
+    places = positions(rows, -1 - config.seed)
+    return partitions.by_chance(config, clients, places, labels, len(task.labels or ()))
+
+
+def deal(splits: Splits, task: Task, config: FederatedConfig) -> Deal:
+    rows, names = splits.train, None
+    if config.unit in (CLIENT, ROW) and rows.find(config.unit) not in (
+        None,
+        rows.find(config.client or ""),
+    ):
+        raise InputError(
+            f"--unit {config.unit} could mean each {config.unit} or the column of that name. For "
+            f"the column, write --unit {config.unit.upper()}; otherwise leave it out with --ignore."
+        )
+    units = None if config.unit_is_client else rows.unit_index
+    if config.clients is not None:
+        count = config.clients
+        if count > rows.unit_count:
+            raise InputError(
+                f"There are {rows.unit_count:,} training {'rows' if units is None else 'units'} "
+                f"for {count:,} clients. Give --clients {rows.unit_count} or fewer."
+            )
+        # A row's hash counts its repeats, which must be those of the data as a whole.
+        whole = config.level == "unit"
+        owners = dealt(splits.whole if whole else rows, task, config, count)
+        owners = owners[splits.index["train"]] if whole else owners
+    else:
+        if not config.unit_is_client:
+            rows.name(str(config.client))
+        found = by_column(rows, config)
+        assert found is not None
+        names, owners = found
+        count = len(names)
+        if config.level == "unit":
+            partitions.require_units_whole(owners, units, repr(config.unit), repr(config.client))
+    holdings = Holdings(owners, count)
+    return Deal(holdings, holdings.sizes(units), names)

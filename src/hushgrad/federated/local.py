@@ -1,0 +1,58 @@
+"""A client's round of ordinary training, as a list of steps that either engine can follow."""
+
+import math
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hushgrad.clipping.batches import Index
+from hushgrad.federated.config import Rules
+from hushgrad.privacy.stream import Stream
+from hushgrad.privacy.units import Units
+from hushgrad.training.examples import Examples
+
+
+class Step(NamedTuple):
+    """The step's loss is the sum of these rows' losses, times these weights."""
+
+    rows: Index
+    weights: NDArray[np.float64]
+
+
+def unit_count(examples: Examples) -> int:
+    return len(examples.dataset) if examples.units is None else int(examples.units.max()) + 1
+
+
+def secret_random(stream: Stream) -> np.random.Generator:
+    return np.random.default_rng(int.from_bytes(stream.read(16).data))
+
+
+def course(
+    examples: Examples, rules: Rules, round: int, client: int, stream: Stream | None
+) -> list[Step]:
+    """Shuffled passes over the client's units, of which each counts the same.
+
+    The seed fixes them, but not when clients are protected, and there is a `stream`: adding a
+    client would renumber the others, and so change their updates too.
+    """
+    units = Units(examples.units, len(examples.dataset), rules.rows_per_unit)
+    size, each_pass = rules.batch_size, math.ceil(units.count / rules.batch_size)
+    count = rules.local_steps or math.ceil(Fraction(str(rules.local_epochs)) * each_pass)
+    passes = math.ceil(count / each_pass)
+    weights = np.ones(len(examples.dataset)) if examples.weights is None else examples.weights
+    if units.of_row is not None:
+        taken = np.bincount(units.of_row).clip(max=rules.rows_per_unit or len(weights))
+        weights = weights / taken[units.of_row]
+    steps: list[Step] = []
+    for epoch in range(round * passes, (round + 1) * passes):
+        # For client 0, this is the order of central training.
+        seed = [rules.seed, epoch, client]
+        random = np.random.default_rng(seed) if stream is None else secret_random(stream)
+        order = random.permutation(units.count)
+        for start in range(0, min(each_pass, count - len(steps)) * size, size):
+            drawn = order[start : start + size]
+            rows = units.rows(drawn, random.bytes)[0]
+            steps.append(Step(rows, weights[rows] / len(drawn)))
+    return steps

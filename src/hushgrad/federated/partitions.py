@@ -1,0 +1,99 @@
+"""Which client holds which rows. Nothing here imports torch.
+
+A row's client comes from its `place`, a random number that belongs to its unit, and from its
+unit's label. It never depends on another unit, so adding one moves no other. The exception is
+dealing in turn, which is used only where no row or person is promised anything.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hushgrad.clipping.batches import Index
+from hushgrad.errors import InputError
+from hushgrad.federated.config import Rules
+
+Places = NDArray[np.float64]
+
+
+def in_turn(rows: int, units: Index | None, clients: int) -> Index:
+    """Round-robin, with a unit's rows kept together."""
+    return (np.arange(rows) if units is None else units) % clients
+
+
+def by_chance(
+    rules: Rules, clients: int, places: Places, labels: Index | None = None, classes: int = 0
+) -> Index:
+    """Each row's client. The rows of a unit must have one place, in [0, 1), and one label."""
+    if rules.partition == "even":
+        return (places * clients).astype(np.int64).clip(max=clients - 1)
+    if labels is None:
+        raise InputError(
+            f"The {rules.partition} partition deals rows by their label, and these have none. "
+            "Use the even one, or take the clients from a column."
+        )
+    random = np.random.default_rng(np.random.SeedSequence(rules.seed, spawn_key=[2]))
+    shards = _shards(rules, clients, classes, random) if rules.partition == "shards" else None
+    found = np.empty(len(places), np.int64)
+    for label in range(classes):
+        mine = labels == label
+        if shards is not None:
+            owners = shards[label]
+            found[mine] = owners[(places[mine] * len(owners)).astype(np.int64)]
+        else:
+            ends = random.dirichlet(np.full(clients, rules.alpha)).cumsum()
+            found[mine] = np.searchsorted(ends / ends[-1], places[mine], side="right")
+    return found
+
+
+def _shards(rules: Rules, clients: int, classes: int, random: np.random.Generator) -> list[Index]:
+    """The owners of each label's shards. Every label has as many, however many rows it has."""
+    if clients * rules.shards < classes:
+        raise InputError(
+            f"{clients:,} clients with {rules.shards} shards each cannot hold {classes} labels. "
+            "Give more clients or more shards."
+        )
+    owners = random.permutation(np.repeat(np.arange(clients), rules.shards))
+    return np.array_split(owners, classes)
+
+
+def unit_labels(labels: Index, units: Index | None) -> Index:
+    """For each row, the label of its unit's first row."""
+    if units is None:
+        return labels
+    return np.asarray(labels[np.unique(units, return_index=True)[1]][units])
+
+
+def require_units_whole(owners: Index, units: Index | None, unit: str, client: str) -> None:
+    """Each client's ledger covers its own rows, so a unit at two clients would pay twice."""
+    if units is None:
+        return
+    firsts = owners[np.unique(units, return_index=True)[1]]
+    if count := len(np.unique(units[owners != firsts[units]])):
+        raise InputError(
+            f"{count:,} of the ids in {unit} {'has' if count == 1 else 'have'} rows at more than "
+            f"one {client}. Each client would spend the whole ε on them, so it would not hold. "
+            "Keep each unit's rows at one client; or, if these are different people who happen "
+            "to share an id, make the ids differ."
+        )
+
+
+class Holdings:
+    """The rows of each of `count` clients. One that holds none takes no memory."""
+
+    def __init__(self, owners: Index, count: int) -> None:
+        self.count = count
+        self._order = np.argsort(owners, kind="stable")
+        self.holders, starts = np.unique(owners[self._order], return_index=True)
+        self._starts = np.append(starts, len(owners))
+
+    def rows(self, client: int) -> Index:
+        at = int(np.searchsorted(self.holders, client))
+        if at == len(self.holders) or self.holders[at] != client:
+            return self._order[:0]
+        return self._order[self._starts[at] : self._starts[at + 1]]
+
+    def sizes(self, units: Index | None = None) -> Index:
+        """The number of units of each of the `holders`."""
+        if units is None:
+            return np.diff(self._starts)
+        return np.array([len(np.unique(units[self.rows(each)])) for each in self.holders.tolist()])

@@ -1,6 +1,6 @@
 """The canary test of a run: its model, data and plan once more, with nothing kept."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from hushgrad.training.updates import make_optimizer
 def require_checkable(record: Record, canaries: int) -> Plan:
     """The plan that `--canaries` would test."""
     require_canaries("--canaries", canaries)
-    if getattr(record, "federation", None) is not None:
+    if record.federation is not None:
         raise InputError(
             "--canaries tests the steps of hushgrad train, and this run is federated. "
             "Drop --canaries."
@@ -33,7 +33,10 @@ def require_checkable(record: Record, canaries: int) -> Plan:
 
 def audit_run_canaries(job: Job, canaries: int, seed: int | None) -> dict[str, Any]:
     plan, config = require_checkable(job.record, canaries), job.config
-    model, examples = job.model(), job.examples()
+    model, examples, loss = job.model(), job.examples(), job.loss()
+    if quick := job.shortcut(model, [examples.dataset]):
+        (first,), loss, _ = quick
+        examples = replace(first, units=examples.units)
     device, dataset = next(model.parameters()).device, examples.dataset
     whole = isinstance(dataset, TensorRows)
     reduced = config.precision == "bfloat16"
@@ -41,7 +44,7 @@ def audit_run_canaries(job: Job, canaries: int, seed: int | None) -> dict[str, A
     with torch.autocast(device.type, torch.bfloat16, enabled=reduced, cache_enabled=False):
         found = canary_test(
             model,
-            job.loss(),
+            loss,
             dict(dataset.columns) if isinstance(dataset, TensorRows) else dataset,
             canaries=canaries,
             optimizer=lambda params: make_optimizer(params, config),

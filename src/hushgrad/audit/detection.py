@@ -98,29 +98,36 @@ class Detector:
                     yield Detail("phone", match.raw_string)
 
 
+def model_types(name: str) -> list[str]:
+    """What the model of `--detector` can find. It reads no weights, so it is a quick check."""
+    try:
+        source = pretrained.Source(name)
+    except InputError:
+        raise InputError(
+            f"--detector {name} names no folder. Give hf:FOLDER, or a name on the hub, as in "
+            "hf:dslim/bert-base-NER."
+        ) from None
+    with source._opening("config") as transformers:
+        config = transformers.AutoConfig.from_pretrained(source._place, trust_remote_code=False)
+    found = {_type(label) for label in (config.id2label or {}).values()}
+    if not (types := [kind for kind in _LABELS if kind in found]):
+        raise InputError(
+            f"--detector {name} has no label for people, organisations or places. Give a "
+            "model for named entities, such as hf:dslim/bert-base-NER."
+        )
+    return types
+
+
 class _Tagger:
     """A Hugging Face model for token classification, with no remote code and no pickles."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        try:
-            source = pretrained.Source(name)
-        except InputError:
-            raise InputError(
-                f"--detector {name} names no folder. Give hf:FOLDER, or a name on the hub, as in "
-                "hf:dslim/bert-base-NER."
-            ) from None
+        self.types, source = model_types(name), pretrained.Source(name)
         tokenizer = source.tokenizer()
         source._require_plain_weights()
         with source._opening("weights") as transformers:
             model = transformers.AutoModelForTokenClassification.from_pretrained(
                 source._place, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
-            )
-        found = {_type(label) for label in model.config.id2label.values()}
-        self.types = [kind for kind in _LABELS if kind in found]
-        if not self.types:
-            raise InputError(
-                f"--detector {name} has no label for people, organisations or places. Give a "
-                "model for named entities, such as hf:dslim/bert-base-NER."
             )
         # Two fewer, for the models that keep positions for padding.
         room = getattr(model.config, "max_position_embeddings", 512) - 2

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import nn
 
 from hushgrad.audit import personal_ranks, personal_words
-from hushgrad.audit.detection import EXPECTED, Detail, Detector
+from hushgrad.audit.detection import EXPECTED, Detail, Detector, model_types
 from hushgrad.audit.lookalikes import Lookalikes, can_invent, likeliest_locale
 from hushgrad.audit.personal_ranks import Corpus, Pair, Surprise
 from hushgrad.audit.personal_record import read_record
@@ -50,6 +50,8 @@ class PersonalOptions:
         checks.whole("--lookalikes", self.lookalikes, most=1000)
         if self.locale is not None:
             make_faker(self.locale, 0)
+        if self.detector is not None:
+            model_types(self.detector)
 
 
 def audit_personal(
@@ -179,8 +181,7 @@ class _Finder:
         self, task: Task, model: nn.Module, data: Sequence[Rows], options: PersonalOptions
     ) -> None:
         self._task, self._seed = task, options.seed
-        languages = [task.spec.get(side) for side in ("source", "target")]
-        named = [options.locale] if options.locale else filter(None, languages)
+        named = [options.locale] if options.locale else _languages(task)
         self.locales = [found for name in named if (found := find_locale(name))]
         records = [read_record(rows) for rows in data]
         self.known = {d: name for each in records if each for d, name in each.locales.items()}
@@ -212,17 +213,25 @@ class _Finder:
 
     def corpus(self, task: Generative, rows: Rows, most: int | None = None) -> Corpus:
         """With `most`, only so many dialogues are searched for details."""
-        dialogues = _dialogues(rows)
+        dialogues = _dialogues(rows, self._task.spec.get("dialogue") or ID)
         read = np.random.default_rng(self._seed).permutation(np.unique(dialogues))[:most]
         index = np.isin(dialogues, read).nonzero()[0]
         found = dict(zip(index.tolist(), self.details(rows.take(index)), strict=True))
         return Corpus(task.sides(rows), [found.get(row, []) for row in range(len(rows))], dialogues)
 
 
-def _dialogues(rows: Rows) -> list[int]:
+def _languages(task: Task) -> list[str]:
+    if not isinstance(task, Generative):
+        return []
+    keys = ("source_language", "target_language", "source", "target")
+    # A model's own code, such as mBART's en_XX, need not name a country.
+    return [name.partition("_")[0] for key in keys if (name := task.spec.get(key))]
+
+
+def _dialogues(rows: Rows, column: str) -> list[int]:
     """A run that protects sentences still has dialogues, whose details go together."""
     if rows.unit_index is not None:
         return list(rows.unit_index.tolist())
-    ids = rows.column(ID) if rows.find(ID) else range(len(rows))
+    ids = rows.column(column) if rows.find(column) else range(len(rows))
     numbers: dict[Any, int] = {}
     return [numbers.setdefault(each, len(numbers)) for each in ids]

@@ -36,7 +36,7 @@ def report_page(run: Run, chosen: Sequence[Picture] = ()) -> bytes:
         said=run.statement,
         promise=promise(run.statement),
         result=run.folder.result(),
-        curves=_curves(history),
+        curves=_curves(history, "Round" if run.record.federation else "Epoch"),
         cautions=cautions(found) if found else [],
         matrix=_matrix(found) if found and found.classes else None,
         fit=_fit(found) if found and found.points else None,
@@ -50,7 +50,7 @@ def report_page(run: Run, chosen: Sequence[Picture] = ()) -> bytes:
     )
 
 
-def _curves(history: list[dict[str, Any]]) -> list[Chart]:
+def _curves(history: list[dict[str, Any]], across: str) -> list[Chart]:
     drawn = []
     for key, title in _CURVES.items():
         series = [
@@ -60,10 +60,10 @@ def _curves(history: list[dict[str, Any]]) -> list[Chart]:
         share = key == "accuracy"
         # An error's axis starts at zero, or a small gap would look like overfitting.
         include = [] if share else [0]
-        drawn.append(charts.curves(title, "Epoch", series, share=share, include=include))
+        drawn.append(charts.curves(title, across, series, share=share, include=include))
     if spent := [(e["epoch"], e["epsilon"]) for e in history if e["epsilon"] is not None]:
         series = [Series("ε", spent, "spent", "both")]
-        drawn.append(charts.curves("Privacy spent", "Epoch", series, include=[0]))
+        drawn.append(charts.curves("Privacy spent", across, series, include=[0]))
     return [chart for chart in drawn if chart.series]
 
 

@@ -52,6 +52,7 @@ def open_run(path: Path, *, trust_code: bool = False) -> Run:
 
 
 def _gather(folder: RunFolder, record: Record, trust_code: bool) -> Findings:
+    record.require_pooled()
     splits = load_splits(record.config, record.config.seed)
     record.require_data(splits.fingerprints())
     # These load torch, which a run that has its findings can do without.

@@ -33,7 +33,7 @@ def demo(
     epochs: Annotated[float | None, typer.Option(help="Passes over the data, for both.")] = None,
     json: output.Json = False,
 ) -> None:
-    """Train a surname classifier with privacy and without, on generated names, and report."""
+    """Train a surname classifier with privacy and without, on generated names, and audit both."""
     make_config({"epochs": epochs})
     if out is not None and out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not empty. Give --out a new folder.")
@@ -64,14 +64,38 @@ def _run(folder: Path, epochs: float | None) -> dict[str, Any]:
         config = make_config({**flags, **where, "epochs": epochs or flags["epochs"]})
         with Display(name.capitalize(), quiet=True) as display:
             results[name] = train(config, display, after_training)
+    output.say("Testing what each gives away...")
+    audits = _audits(folder)
     found = zip(_EXAMPLES, load(folder / "private").predict(_EXAMPLES, top=2), strict=True)
     return {
         **{key: results["private"][key] for key in ("epsilon", "delta", "labels", "test_accuracy")},
         **results,
+        "audits": audits,
         "predictions": [{"input": text, **each} for text, each in found],
         "comparison": write_comparison([folder / name for name in _RUNS])["report"],
         "report": write_report(folder / "private")["report"],
     }
+
+
+def _audits(folder: Path) -> dict[str, Any]:
+    from hushgrad.audit.run import Options, audit_run
+    from hushgrad.audit.sides import find_sides
+    from hushgrad.audit.subject import open_subject
+    from hushgrad.report.audit import keep
+
+    subjects, audits = {name: open_subject(folder / name, "cpu", False) for name in _RUNS}, {}
+    for name, subject in subjects.items():
+        sides = find_sides(subject, None, None, None)
+        found = audit_run(subject, sides, subjects["plain"], Options())
+        keep(subject, sides, found)
+        audits[name] = found.model_dump(include={"auc", "auc_interval", "advantage", "vulnerable"})
+    return audits
+
+
+def _leak(name: str, audit: dict[str, Any]) -> str:
+    low, high = audit["auc_interval"]
+    verdict = "it leaks" if low > 0.5 else "no leak found by this test"
+    return f"  {name:<9}{audit['auc']:.3f}   95% interval {low:.3f} to {high:.3f}: {verdict}"
 
 
 def _summary(result: dict[str, Any]) -> list[str]:
@@ -84,12 +108,15 @@ def _summary(result: dict[str, Any]) -> list[str]:
         f"  private  {private['test_accuracy']:.3f}   {guarantee}",
         f"  plain    {plain['test_accuracy']:.3f}   no guarantee",
         "",
+        "How well a test tells its training surnames from others (AUC; a guess gets 0.5):",
+        *(_leak(name, audit) for name, audit in result["audits"].items()),
+        "",
         "The private model says:",
         *(f"  {prediction_line(each['input'], each)}" for each in result["predictions"]),
         "",
         f"Try a name: hushgrad predict {shlex.quote(private['run'])} Rossi",
         "Try your own data: hushgrad train FILE --label COLUMN --epsilon 3 --out run",
         "",
-        f"What privacy cost, by language: {result['comparison']}",
+        f"What privacy cost and bought: {result['comparison']}",
         f"Open the report in a browser: {result['report']}",
     ]

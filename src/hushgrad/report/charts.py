@@ -77,6 +77,13 @@ def log_axis(values: Iterable[float]) -> Axis:
     return Axis(low, high, [(tick, _tick(tick, False)) for tick in ticks], log=True)
 
 
+def rate_axis(least: float) -> Axis:
+    """Shares on a log scale up to 100%, from the power of ten at or under `least`."""
+    lowest = min(max(math.floor(math.log10(least) + 1e-9), -4), -1)
+    ticks = [10.0**power for power in range(lowest, 1)]
+    return Axis(ticks[0], 1, [(tick, _tick(tick, True)) for tick in ticks], log=True)
+
+
 @dataclass(frozen=True)
 class Mark:
     """A numbered point with its interval. Without `x`, it is a level across the chart."""

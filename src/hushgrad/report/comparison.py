@@ -1,20 +1,31 @@
-"""Several runs on one page: what each ε costs, and which classes pay."""
+"""Several runs on one page: what each ε costs and buys, and which classes pay."""
 
 import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from hushgrad.audit import stored
+from hushgrad.audit.stored import RunAudit
 from hushgrad.errors import InputError, RunError
 from hushgrad.report import charts
 from hushgrad.report.charts import Chart, Mark
-from hushgrad.report.findings import Class, Findings
+from hushgrad.report.findings import Class, Findings, Interval
 from hushgrad.report.render import render
 from hushgrad.report.run import Run
 
 FILE = "comparison.html"
 _HEADLINES = {"classification": "accuracy", "regression": "rmse"}
+_TITLES = {
+    "accuracy": "Accuracy",
+    "rmse": "Typical error (RMSE)",
+    "bleu": "BLEU",
+    "loss": "Held-out loss",
+}
+_LISTED = {"auc", "auc_interval", "test", "advantage", "vulnerable"}
+_X_NAME = "ε, on a log scale. Further left is more private"
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,25 @@ class Entry:
     def epsilon(self) -> float | None:
         value: float | None = self.run.statement["epsilon"]
         return value
+
+    @property
+    def kind(self) -> str:
+        return str(self.found.kind) if self.found.kind in _HEADLINES else self.run.record.task
+
+    @cached_property
+    def figures(self) -> dict[str, float | None]:
+        if self.kind in _HEADLINES:
+            return self.found.figures
+        result = self.run.folder.result()
+        keys = {"bleu": "test_bleu", "untuned_bleu": "untuned_bleu", "loss": "test_loss"}
+        return {name: result.get(key) for name, key in keys.items()}
+
+    def interval(self, metric: str) -> Interval:
+        return self.found.intervals.get(metric, (None, None))
+
+    @cached_property
+    def audit(self) -> RunAudit | None:
+        return stored.load(self.run.folder)
 
 
 @dataclass(frozen=True)
@@ -57,7 +87,8 @@ class Cost:
 def comparison_page(runs: Sequence[Run]) -> tuple[bytes, dict[str, Any]]:
     """The page, and its figures as JSON."""
     entries = _entries(runs)
-    metric = _HEADLINES[str(entries[0].found.kind)]
+    scored = all(entry.figures.get("bleu") is not None for entry in entries)
+    metric = _HEADLINES.get(entries[0].kind, "bleu" if scored else "loss")
     # The least private run is what the others are measured against.
     *others, reference = entries
     tables = [{each.label: each for each in entry.found.classes} for entry in others]
@@ -74,6 +105,9 @@ def comparison_page(runs: Sequence[Run]) -> tuple[bytes, dict[str, Any]]:
         reference=reference,
         metric=metric,
         chart=_chart(entries, metric),
+        audited=(audited := [entry for entry in entries if entry.audit]),
+        leakage=_leakage(audited),
+        leak_cautions=_leak_cautions([entry.audit for entry in audited if entry.audit]),
         costs=costs,
         payers=[cost for cost in costs if _pays(cost)],
         cautions=_cautions(entries),
@@ -82,8 +116,9 @@ def comparison_page(runs: Sequence[Run]) -> tuple[bytes, dict[str, Any]]:
         {
             "run": str(entry.run.folder.path),
             **{key: entry.run.statement[key] for key in ("epsilon", "delta", "unit")},
-            metric: entry.found.figures[metric],
+            metric: entry.figures[metric],
             "recall_by_label": {each.label: each.recall for each in entry.found.classes},
+            "audit": entry.audit and entry.audit.model_dump(include=_LISTED),
         }
         for entry in entries
     ]
@@ -107,29 +142,52 @@ def _entries(runs: Sequence[Run]) -> list[Entry]:
             raise RunError(f"Cannot measure {run.folder.path} to compare it. {run.lacking}")
         name = path.name if apart else str(path.relative_to(os.path.commonpath(paths)))
         entries.append(Entry(number, name, run, run.findings))
-    if len(kinds := {entry.found.kind for entry in entries}) > 1 or None in kinds:
+    if len({entry.kind for entry in entries}) > 1:
         tasks = "; ".join(f"{entry.name} is {entry.found.description}" for entry in entries)
         raise InputError(
             f"These runs have no figure in common: {tasks}. Compare classifiers with "
-            "classifiers, and regressions with regressions."
+            "classifiers, regressions with regressions, and so on."
         )
     return entries
 
 
 def _chart(entries: list[Entry], metric: str) -> Chart | None:
     marks = [
-        Mark(
-            str(e.number), e.epsilon, value, [x for x in e.found.intervals[metric] if x is not None]
-        )
+        Mark(str(e.number), e.epsilon, value, [x for x in e.interval(metric) if x is not None])
         for e in entries
-        if (value := e.found.figures[metric]) is not None
+        if (value := e.figures[metric]) is not None
     ]
+    return _against_epsilon(_TITLES[metric], marks, share=metric == "accuracy")
+
+
+def _leakage(entries: list[Entry]) -> Chart | None:
+    marks = [
+        Mark(str(e.number), e.epsilon, e.audit.auc, e.audit.auc_interval)
+        for e in entries
+        if e.audit
+    ]
+    return _against_epsilon("The membership test's AUC", marks, include=[0.5])
+
+
+def _against_epsilon(
+    title: str, marks: list[Mark], *, share: bool = False, include: Sequence[float] = ()
+) -> Chart | None:
     if not (budgets := [mark.x for mark in marks if mark.x]):
         return None
-    y = charts.axis((v for m in marks for v in (m.y, *m.interval)), share=metric == "accuracy")
-    title = "Accuracy" if metric == "accuracy" else "Typical error (RMSE)"
-    x_name = "ε, on a log scale. Further left is more private"
-    return Chart(f"{title} against ε", x_name, charts.log_axis(budgets), y, marks=marks)
+    y = charts.axis([*include, *(v for m in marks for v in (m.y, *m.interval))], share=share)
+    return Chart(f"{title} against ε", _X_NAME, charts.log_axis(budgets), y, marks=marks)
+
+
+def _leak_cautions(audits: list[RunAudit]) -> list[str]:
+    differences: dict[str, set[Any]] = {
+        "The audits did not test the same rows, so part of any difference is the data's.": {
+            audit.compared for audit in audits
+        },
+        "The audits did not use the same tests, and one with more of them finds more.": {
+            (frozenset(audit.rows.tests), audit.references) for audit in audits
+        },
+    }
+    return [sentence for sentence, values in differences.items() if len(values) > 1]
 
 
 def _measured_on(entry: Entry) -> object:
@@ -149,7 +207,7 @@ def _cautions(entries: list[Entry]) -> list[str]:
             frozenset(each.label for each in entry.found.classes) for entry in entries
         },
         "The runs protect different units, so their ε cannot be compared.": {
-            statement.get("unit_column") for statement in private
+            (statement.get("unit_column"), statement.get("deal")) for statement in private
         },
         "The runs have different δ, so their ε are not strictly comparable.": {
             statement["delta"] for statement in private

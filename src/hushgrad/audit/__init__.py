@@ -1,0 +1,31 @@
+"""What can be learnt from a trained model about the people in its data."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hushgrad.audit.canaries import CanaryResult, canary_test
+    from hushgrad.audit.canary_bound import epsilon_lower_bound
+    from hushgrad.audit.library import membership
+    from hushgrad.audit.stored import Audit
+
+# Imported on first use, so that a report can read an audit without loading torch.
+_HOMES = {
+    "Audit": "hushgrad.audit.stored",
+    "CanaryResult": "hushgrad.audit.canaries",
+    "canary_test": "hushgrad.audit.canaries",
+    "epsilon_lower_bound": "hushgrad.audit.canary_bound",
+    "membership": "hushgrad.audit.library",
+}
+
+__all__ = ["Audit", "CanaryResult", "canary_test", "epsilon_lower_bound", "membership"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hushgrad.audit' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

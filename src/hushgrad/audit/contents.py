@@ -1,0 +1,103 @@
+"""What rows hold, seen without a model: which are the same, and whether two sets differ in kind."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hushgrad.audit.curves import Estimate, Resampler, Roc
+from hushgrad.audit.sampling import Sample
+from hushgrad.data import hashing
+from hushgrad.data.rows import Index
+from hushgrad.errors import InputError
+from hushgrad.training.examples import Dataset
+
+_BUCKETS, _MOST_VALUES, _MOST_ROWS = 2**16, 1024, 4000
+
+
+def _leaves(item: Any, name: str = "") -> Iterator[tuple[str, NDArray[Any] | str]]:
+    """An item's texts and arrays, each with its path."""
+    if isinstance(item, Mapping):
+        for key in sorted(item, key=str):
+            yield from _leaves(item[key], f"{name}/{key}")
+    elif isinstance(item, torch.Tensor):
+        item = item.detach().cpu()
+        item = item if item.layout == torch.strided else item.to_dense()
+        yield name, (item.float() if item.dtype == torch.bfloat16 else item).numpy()
+    elif item is None or isinstance(item, str | bytes):
+        yield name, str(item)
+    elif isinstance(item, list | tuple) and not all(type(each) is int for each in item):
+        for place, each in enumerate(item):
+            yield from _leaves(each, f"{name}/{place}")
+    elif (array := np.asarray(item)).dtype.kind != "O":
+        yield name, array
+    elif array.ndim or hasattr(item, "__dict__"):
+        yield from _leaves(array.tolist() if array.ndim else vars(item), name)
+    elif type(item).__repr__ is not object.__repr__:
+        yield name, repr(item)
+    else:
+        raise InputError(
+            f"A row holds a {type(item).__name__}, so repeated rows cannot be found. Give rows "
+            "made of tensors, arrays, numbers and texts."
+        )
+
+
+def hashes(dataset: Dataset) -> hashing.Hashes:
+    """Equal for rows that the model cannot tell apart, however their files spelt them."""
+
+    def content(row: int) -> bytes:
+        parts = [
+            leaf.encode(errors="replace") if isinstance(leaf, str) else leaf.tobytes()
+            for _, leaf in _leaves(dataset[row])
+        ]
+        return b"".join(len(part).to_bytes(8, "little") + part for part in parts)
+
+    return hashing.of_bytes(map(content, range(len(dataset))))
+
+
+def _traits(item: Any) -> Index:
+    """Hashes of a row's lengths, its tokens or words, and its numbers, roughly, by position."""
+    found = []
+    for name, leaf in _leaves(item):
+        if isinstance(leaf, str) or leaf.dtype.kind not in "biuf":
+            words = str(leaf).encode(errors="replace").split()
+            leaf = np.array([zlib.crc32(word) for word in words], np.int64)
+        values = leaf.ravel()[:: leaf.size // _MOST_VALUES + 1]
+        if values.dtype.kind == "f":
+            # The sign, the exponent and one more bit.
+            rough = values.astype(np.float32).view(np.uint32) >> 22
+            values = rough + (np.arange(len(values)) << 10)
+        length = -1 - int(2 * np.log2(leaf.size + 1))
+        traits = np.append(values.astype(np.int64), length).view(np.uint64)
+        found.append(hashing.mix(hashing.mix(traits) ^ np.uint64(zlib.crc32(name.encode()))))
+    return np.unique(np.concatenate(found) % np.uint64(_BUCKETS)).astype(np.int64)
+
+
+def blind_test(members: Dataset, non_members: Dataset, sample: Sample) -> Estimate | None:
+    """The AUC of naive Bayes on the tested rows themselves, fitted on half of their units.
+
+    It never sees the model, so above 0.5 the two sides are different kinds of data.
+    """
+    random, count = np.random.default_rng(0), len(members)
+    member = sample.member
+    units = np.unique(
+        np.arange(2 * count) if sample.units is None else sample.units, return_inverse=True
+    )[1]
+    fitted = random.permutation(units.max() + 1)[units] % 2 == 0
+    at = random.permutation(2 * count)[:_MOST_ROWS]
+    member, units, fitted = member[at], units[at], fitted[at]
+    if len(set(zip(member.tolist(), fitted.tolist(), strict=True))) < 4:
+        return None
+    traits = [_traits(members[n] if n < count else non_members[n - count]) for n in at.tolist()]
+    counts = [
+        np.bincount(np.concatenate([traits[n] for n in np.flatnonzero(side)]), minlength=_BUCKETS)
+        for side in (fitted & member, fitted & ~member)
+    ]
+    prior = np.log(np.count_nonzero(fitted & member) / np.count_nonzero(fitted & ~member))
+    evidence = np.log(counts[0] + 2 * np.exp(prior)) - np.log(counts[1] + 2) - prior
+    scores = np.array([evidence[traits[n]].sum() for n in np.flatnonzero(~fitted)])
+    roc = Roc(scores, member[~fitted])
+    return Resampler(member[~fitted], units[~fitted]).estimates(roc.figures)["auc"]

@@ -1,0 +1,110 @@
+"""Reference models: the run's training again, on other halves of the tested rows.
+
+They are never saved or shown, so training them spends no ε.
+"""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from hushgrad.data.rows import Rows
+from hushgrad.errors import HushgradWarning
+from hushgrad.runs.config import Config
+from hushgrad.runs.folder import RunFolder
+from hushgrad.runs.planning import Job
+from hushgrad.training.examples import Dataset, Examples
+from hushgrad.training.gradients import make_plan
+from hushgrad.training.progress import Progress
+from hushgrad.training.settings import LoopSettings, PrivacySettings
+from hushgrad.training.tensor_rows import TensorRows
+from hushgrad.training.world import World
+
+
+class _Unwatched(Job):
+    def watched(self, examples: Examples) -> dict[str, Any]:
+        return {}
+
+
+@dataclass(frozen=True, eq=False)
+class _Chain:
+    first: Dataset
+    second: Dataset
+
+    def __len__(self) -> int:
+        return len(self.first) + len(self.second)
+
+    def __getitem__(self, row: int) -> Any:
+        return self.first[row] if row < len(self.first) else self.second[row - len(self.first)]
+
+
+def _joined(one: Examples, other: Examples) -> Examples:
+    first, second = one.dataset, other.dataset
+    dataset: Dataset = _Chain(first, second)
+    if isinstance(first, TensorRows) and isinstance(second, TensorRows):
+        columns = first.columns.items()
+        dataset = TensorRows({n: torch.cat([each, second.columns[n]]) for n, each in columns})
+    units = None
+    if one.units is not None or other.units is not None:
+        ours, theirs = (
+            np.arange(len(e.dataset)) if e.units is None else e.units for e in (one, other)
+        )
+        units = np.concatenate([ours, ours.max() + 1 + theirs])
+    lengths = None
+    if one.lengths is not None and other.lengths is not None:
+        lengths = np.concatenate([one.lengths, other.lengths])
+    return replace(one, dataset=dataset, units=units, lengths=lengths)
+
+
+def train_reference(
+    job: Job, folder: RunFolder, parts: Sequence[Rows], progress: Progress
+) -> nn.Module:
+    """A model trained from the run's first weights, on all of `parts`."""
+    found = [
+        replace(job, splits=replace(job.splits, train=rows)).examples()
+        for rows in parts
+        if len(rows)
+    ]
+    examples = found[0] if len(found) == 1 else _joined(*found)
+    units = len(examples.dataset) if examples.units is None else int(examples.units.max()) + 1
+    config = _central(job, units) if job.record.federation else _scaled(job, folder, units)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", HushgradWarning)
+        plan = make_plan(config, units)
+        changes = {"plan": plan and plan.to_dict(), "units": {"train": units}, "federation": None}
+        record = job.record.model_copy(update={"config": config, **changes})
+        again = _Unwatched(config, record, job.task, job.splits, job.start)
+        model = again.model()
+        trainer = again.trainer(model, examples, World())
+        progress.started(0, trainer.steps, None)
+        trainer.run(lambda state: None, progress)
+        trainer.finish()
+    return model
+
+
+def _scaled(job: Job, folder: RunFolder, units: int) -> Config:
+    """The run's own settings and noise, and as many passes over the data as it took."""
+    config, plan = job.config, job.record.privacy_plan()
+    size = min(config.batch_size, units)
+    epochs = folder.result()["steps_taken"] * config.batch_size / job.record.units["train"]
+    changes = {
+        "batch_size": size,
+        "steps": max(round(epochs * units / size), 1),
+        "eval_every": 0,
+        "epsilon": None,
+        "noise_multiplier": plan and plan.noise_multiplier,
+    }
+    return config.model_copy(update=changes)
+
+
+def _central(job: Job, units: int) -> Config:
+    """A federated run's settings are a client's, so the task's own take their place."""
+    usual = {"batch_size": min(256, units), **job.task.defaults(units, {"no_privacy": True})}
+    loop = LoopSettings(**{key: usual[key] for key in usual.keys() & LoopSettings.model_fields})
+    plain = PrivacySettings(no_privacy=True).model_dump()
+    changes = {**loop.model_dump(exclude={"seed"}), **plain, "eval_every": 0}
+    return job.config.model_copy(update=changes)

@@ -1,0 +1,122 @@
+"""Which rows are compared. Nothing here imports torch.
+
+The two sides must differ in nothing but having been trained on, so whether a row is set aside must
+not depend on its side. Dropping only the rows that occur on both sides breaks that: with a fifth
+held out, a common row seldom has all its copies held out, and often has them all in training. The
+members would be the commoner, easier rows, and a model that saw none would seem to know them. So a
+row is kept only if its content belongs to a single unit, among all the rows of both sides.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from hushgrad.audit.curves import Mask
+from hushgrad.data.hashing import Hashes
+from hushgrad.data.rows import Index
+from hushgrad.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """A hash of each row's content, and its unit. A unit has one number on all sides."""
+
+    contents: Hashes
+    units: Index | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """The rows to test, by their index on their side. Arrays over both list the members first.
+
+    `whole` says that no unit has rows on both sides. `owners` is, for every row of each side, what
+    it joins or leaves training with: its unit if so, and otherwise itself alone.
+    """
+
+    members: Index
+    non_members: Index
+    units: Index | None
+    whole: bool
+    owners: tuple[Index, Index]
+    duplicates: int
+    repeated: int
+
+    @property
+    def member(self) -> Mask:
+        return np.repeat([True, False], [len(self.members), len(self.non_members)])
+
+    @property
+    def rows(self) -> Index:
+        return np.concatenate([self.members, self.non_members])
+
+    def halves(self, pairs: int, seed: int) -> Iterator[tuple[Index, Index]]:
+        """Each side's rows to train a reference model on. A tested row is in one of each pair.
+
+        The members that are not tested are in all, so a reference model has as much data as the
+        audited one had, and differs from it only in which tested units it saw.
+        """
+        inside, outside = self.owners
+        tested = np.union1d(inside[self.members], outside[self.non_members])
+        random = np.random.default_rng([seed, 1])
+        for _ in range(pairs):
+            one, other = np.array_split(random.permutation(tested), 2)
+            for taken, left in ((one, other), (other, one)):
+                yield (
+                    np.flatnonzero(~np.isin(inside, left)),
+                    np.flatnonzero(np.isin(outside, taken)),
+                )
+
+
+def choose(
+    members: Pool, non_members: Pool, limit: int | None, seed: int, trained: Pool | None = None
+) -> Sample:
+    """Equally many rows of each side. `trained` is all the training rows, if `members` is not."""
+    sizes = len(members.contents), len(non_members.contents)
+    units = None
+    if members.units is not None and non_members.units is not None:
+        units = members.units, non_members.units
+    whole = units is not None and not np.isin(*units).any()
+    owners = units if units and whole else (np.arange(sizes[0]), sizes[0] + np.arange(sizes[1]))
+
+    contents = np.concatenate([members.contents, non_members.contents])
+    inside = _holders(contents, members.contents, owners[0])
+    if trained is not None:
+        theirs = np.arange(len(trained.contents))
+        if whole:
+            theirs = np.zeros_like(theirs) if trained.units is None else trained.units
+        inside = np.maximum(inside, _holders(contents, trained.contents, theirs))
+    single = inside + _holders(contents, non_members.contents, owners[1]) == 1
+    duplicates = int(np.count_nonzero(inside[sizes[0] :]))
+    usable = [np.flatnonzero(side) for side in np.split(single, [sizes[0]])]
+    if not (count := min(*map(len, usable), limit or len(contents))):
+        raise InputError(
+            f"No rows are left to compare: {duplicates:,} of the {sizes[1]:,} non-members are also "
+            "members, and a row that occurs in several units is set aside. The members and the "
+            "non-members must each have rows of their own."
+        )
+    random = np.random.default_rng([seed, 0])
+    first, second = (_draw(*side, count, random) for side in zip(usable, owners, strict=True))
+    return Sample(
+        members=first,
+        non_members=second,
+        units=None if units is None else np.concatenate([units[0][first], units[1][second]]),
+        whole=whole,
+        owners=owners,
+        duplicates=duplicates,
+        repeated=int(np.count_nonzero(~single)) - duplicates,
+    )
+
+
+def _holders(asked: Hashes, contents: Hashes, owners: Index) -> Index:
+    """For each of `asked`, how many different owners have a row with that content."""
+    held = np.unique(np.column_stack([contents, owners.astype(np.uint64)]), axis=0)[:, 0]
+    return np.searchsorted(held, asked, "right") - np.searchsorted(held, asked, "left")
+
+
+def _draw(rows: Index, owners: Index, count: int, random: np.random.Generator) -> Index:
+    """Whole units in random order, until there are `count` rows. The last one may be cut."""
+    rows = random.permutation(rows)
+    distinct, owner = np.unique(owners[rows], return_inverse=True)
+    turn = random.permutation(len(distinct))[owner]
+    return np.sort(rows[np.argsort(turn, kind="stable")[:count]])

@@ -1,0 +1,149 @@
+"""The run under audit: its model, its rows if they are at hand, and the models to compare with."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from hushgrad.audit import losses
+from hushgrad.data.rows import Rows
+from hushgrad.data.splits import Splits, load_splits
+from hushgrad.errors import HushgradError, HushgradWarning, InputError, RunError
+from hushgrad.runs import lineage
+from hushgrad.runs.folder import RunFolder
+from hushgrad.runs.planning import Job
+from hushgrad.runs.record import Record
+from hushgrad.runs.trained import open_model
+from hushgrad.tasks.base import Task
+from hushgrad.tasks.generation import Generative
+from hushgrad.tasks.generation_models import BYTES
+from hushgrad.tasks.registry import design_task
+from hushgrad.tasks.table import TableRegression
+
+# The threshold is a mean over at most this many rows: fewer, for a model with many weights.
+_THRESHOLD_ROWS, _FEWER_ROWS, _MANY_WEIGHTS = 20_000, 2000, 10_000_000
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model/ folder alone has no `record`. Without `splits`, `lacking` says why."""
+
+    path: Path
+    task: Task
+    model: nn.Module
+    statement: dict[str, Any]
+    record: Record | None
+    splits: Splits | None
+    lacking: str
+    device: str
+    trust_code: bool
+
+    def before(self, members: Rows) -> nn.Module | None:
+        """The model before training; or None if its weights were random, and calibrate nothing."""
+        started = self.record is not None and self.record.config.init_from is not None
+        pretrained = "tokenizer" in self.task.spec and self.task.spec["model"] != BYTES
+        if not (started or pretrained or self.task.factory):
+            return None
+        job = self.job(members)
+        found: nn.Module = job.task.untuned() if isinstance(job.task, Generative) else job.model()
+        return found
+
+    def job(self, members: Rows | None = None) -> Job:
+        """The run's training again, with `Job.model` as its weights before the first step.
+
+        `members` stand in for training data that is not at hand.
+        """
+        splits = self.splits or (None if members is None else Splits(members, {}, members))
+        if self.record is None or splits is None:
+            raise RunError(self.lacking)
+        config = self.record.config.model_copy(update={"device": self.device})
+        task, start = self.task, None
+        if config.init_from is not None:
+            start = self._earlier(self.record, config.init_from).state_dict()
+        elif "tokenizer" in task.spec and not task.reopens:
+            # A restored task knows only the pretrained model's shape.
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", HushgradWarning)
+                task = design_task(splits.whole, config)
+            if any(
+                task.spec.get(key) != self.task.spec.get(key) for key in ("tokenizer", "config")
+            ):
+                raise RunError(f"The pretrained model {config.model} has changed since the run.")
+            task.estimates = self.task.estimates
+        if config.adversarial_radius is not None:
+            task = task.for_attack()
+        return Job(config, self.record, task, splits, start)
+
+    def _earlier(self, record: Record, run: str) -> nn.Module:
+        _, model, statement = open_model(Path(run), trust_code=self.trust_code)
+        known = {each.id for each in record.earlier_runs}
+        if not record.config.init_public and lineage.lineage(statement)[-1].id not in known:
+            raise RunError(f"{run} is no longer the model that this run was trained on from.")
+        return model
+
+
+def open_subject(path: Path, device: str, trust_code: bool) -> Subject:
+    task, model, statement = open_model(path, device, trust_code=trust_code)
+    folder, record, splits = RunFolder(path), None, None
+    lacking = f"{path} has no private/ half to say what it was trained on."
+    if folder.private.is_dir():
+        record = folder.record()
+        try:
+            record.require_pooled()
+            with warnings.catch_warnings():
+                # Training has given these already.
+                warnings.simplefilter("ignore", HushgradWarning)
+                found = load_splits(record.config, record.config.seed)
+            record.require_data(found.fingerprints())
+            splits = found
+        except HushgradError as error:
+            lacking = f"The data of {path} is not at hand. {error}"
+    return Subject(path, task, model, statement, record, splits, lacking, device, trust_code)
+
+
+def require_comparable(base: Subject, subject: Subject) -> None:
+    """Losses over other labels or other tokens are on another scale."""
+    ours, theirs = subject.task, base.task
+    if set(theirs.labels or ()) != set(ours.labels or ()) and theirs.labels and ours.labels:
+        problem = "has other labels"
+    elif any(theirs.spec.get(key) != ours.spec.get(key) for key in ("tokenizer", "alphabet")):
+        problem = "has another tokenizer"
+    elif theirs.name != ours.name:
+        problem = f"is for another task ({theirs.title()})"
+    elif ours.labels is None and _predicted(theirs) != _predicted(ours):
+        problem = "predicts something else"
+    else:
+        return
+    raise InputError(
+        f"The base run, {base.path}, {problem}, so its losses cannot be compared with those of "
+        f"{subject.path}. Give --base a run of the same task, labels and tokenizer, or drop it."
+    )
+
+
+def _predicted(task: Task) -> set[str]:
+    return {name.casefold() for name, (role, _) in task.roles().items() if role == "label"}
+
+
+def threshold(
+    base: Subject,
+    subject: Subject,
+    members: Rows,
+    limit: int | None,
+    seed: int,
+    max_rows: int | None,
+) -> tuple[float, int]:
+    """The base's mean loss on its training rows, or else on `members`; and on how many."""
+    rows = members if base.splits is None else base.splits.train
+    large = sum(each.numel() for each in base.model.parameters()) > _MANY_WEIGHTS
+    most = min(_FEWER_ROWS if large else _THRESHOLD_ROWS, limit or len(rows))
+    if len(rows) > most:
+        rows = rows.take(np.sort(np.random.default_rng(seed).permutation(len(rows))[:most]))
+    found = losses.mean(losses.of_task(base.task, base.model, base.task.dataset(rows), max_rows))
+    if isinstance(base.task, TableRegression) and isinstance(subject.task, TableRegression):
+        # Each regression measures its errors in a spread of its own.
+        found *= math.pow(base.task._scale[1] / subject.task._scale[1], 2)
+    return found, len(rows)

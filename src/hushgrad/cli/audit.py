@@ -1,0 +1,243 @@
+"""hushgrad audit"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hushgrad.cli import output
+from hushgrad.cli.flags import joined, with_flags
+from hushgrad.cli.memory import keep_freed_memory
+from hushgrad.cli.models import Device, Run, TrustCode, _reading
+from hushgrad.cli.progress import Display
+from hushgrad.data.settings import READING
+from hushgrad.errors import InputError, RunError
+from hushgrad.runs import files, published
+from hushgrad.runs.config import Config, make_config
+
+if TYPE_CHECKING:
+    from hushgrad.audit.personal import PersonalOptions
+    from hushgrad.audit.sides import Sides
+    from hushgrad.audit.stored import RunAudit
+    from hushgrad.audit.subject import Subject
+    from hushgrad.data.rows import Rows
+    from hushgrad.runs.record import Record
+
+
+def _option(metavar: str, text: str, least: int | None = None) -> Any:
+    return typer.Option(metavar=metavar, help=text, min=least)
+
+
+@with_flags((key, Config.model_fields[key]) for key in (*READING, "max_rows"))
+def audit(
+    run: Run,
+    base: Annotated[
+        Path | None,
+        _option("RUN", "The run whose mean training loss is the threshold. By default, RUN."),
+    ] = None,
+    members: Annotated[
+        str | None, _option("DATA", "Rows that were trained on. By default, the training rows.")
+    ] = None,
+    non_members: Annotated[
+        str | None, _option("DATA", "Rows that were not. By default, the held-out rows.")
+    ] = None,
+    unit: Annotated[
+        str | None,
+        _option("COLUMN", "Who owns each row. By default, the run's unit, or else doc_id."),
+    ] = None,
+    references: Annotated[
+        int,
+        _option(
+            "N", "Train N reference models for RMIA, such as 4. Each is as long as the run.", 0
+        ),
+    ] = 0,
+    limit: Annotated[int | None, _option("N", "Test at most N rows on each side.", 1)] = None,
+    seed: Annotated[int, _option("N", "Fixes which rows are tested.", 0)] = 0,
+    scores: Annotated[
+        Path | None, _option("FILE", "Write each tested row's scores here, as CSV.")
+    ] = None,
+    details: Annotated[
+        int, _option("N", "Personal details to rank among look-alikes, on each side.", 0)
+    ] = 80,
+    lookalikes: Annotated[
+        int, _option("N", "Look-alikes that each detail is ranked among.", 1)
+    ] = 9,
+    locale: Annotated[
+        str | None,
+        _option("TEXT", "Where the details are from, such as de_DE. By default it is worked out."),
+    ] = None,
+    detector: Annotated[
+        str | None,
+        _option("MODEL", "A model that finds names in text, such as hf:dslim/bert-base-NER."),
+    ] = None,
+    canaries: Annotated[
+        int | None,
+        _option("N", "Also check ε: train afresh with N canaries, such as 1000."),
+    ] = None,
+    device: Device = "cpu",
+    trust_code: TrustCode = False,
+    json: output.Json = False,
+    **flags: Any,
+) -> None:
+    """Measure what the model in RUN gives away about its training data.
+
+    The findings go into RUN/private and the run's report. The model and its ε stay as they are.
+    """
+    given = make_config(joined(flags))
+    if given.chosen().keys() & set(READING) and members is None and non_members is None:
+        raise InputError("The run's own rows are read as they were in training. Name other DATA.")
+    record = _check(run, base, members, non_members, scores)
+    keep_freed_memory()
+    from hushgrad.audit.personal import PersonalOptions
+    from hushgrad.audit.run import Options, audit_run
+    from hushgrad.audit.sides import find_sides
+    from hushgrad.audit.subject import open_subject, require_comparable
+
+    personal = PersonalOptions(
+        detector=detector, locale=locale, details=details, lookalikes=lookalikes, seed=seed
+    )
+    if canaries is not None:
+        from hushgrad.audit.canary_runs import audit_run_canaries, require_checkable
+
+        if record is None:
+            raise InputError(f"--canaries trains again, and {run} has no private/ half to say how.")
+        require_checkable(record, canaries)
+    subject, other = open_subject(run, device, trust_code), None
+    if base is not None:
+        other = open_subject(base, device, trust_code)
+        require_comparable(other, subject)
+    job = None if canaries is None else subject.job()
+    read = [_read(subject, *each, given) for each in ((members, "train"), (non_members, "test"))]
+    sides = find_sides(subject, read[0], read[1], unit)
+    options = Options(references=references, limit=limit, seed=seed, max_rows=given.max_rows)
+    found = audit_run(subject, sides, other, options, _Reference)
+    found.personal = _personal(subject, sides, found, personal)
+    if job is not None and canaries is not None:
+        output.say(f"Training afresh with {canaries:,} canaries...")
+        found.canaries = audit_run_canaries(job, canaries, seed)
+    from hushgrad.report.audit import keep
+
+    report = keep(subject, sides, found)
+    if scores is not None:
+        _write_scores(scores, sides, found)
+    if json:
+        output.show_json({**found.model_dump(exclude={"run_id", "compared"}), "report": report})
+    else:
+        output.show(
+            *_summary(found), *([f"Report: {report} (it shows sensitive rows)"] * bool(report))
+        )
+
+
+def _check(
+    run: Path, base: Path | None, members: str | None, non_members: str | None, scores: Path | None
+) -> "Record | None":
+    """What can be refused before any model is loaded. It gives the run's record, if it has one."""
+    for each in filter(None, (run, base)):
+        published.find(each)
+    from hushgrad.runs.folder import RunFolder
+
+    folder = RunFolder(run)
+    record = folder.record() if folder.private.is_dir() else None
+    if record is not None and "test" not in record.rows and non_members is None:
+        raise InputError(
+            f"The run in {run} has no held-out data, so there are no non-members to compare with. "
+            "Give --non-members DATA that it never saw, or train with --holdout 0.2."
+        )
+    if scores is not None:
+        where = scores.expanduser().resolve()
+        own = (record.config.data, record.config.test, record.config.validation) if record else ()
+        inputs = [
+            Path(p).expanduser().resolve() for p in (members, non_members, *own) if type(p) is str
+        ]
+        if where.suffix.lower() != ".csv" or not where.parent.is_dir():
+            raise InputError(f"--scores {scores} must name a .csv file, in a folder that exists.")
+        if any(map(where.is_relative_to, inputs)) or any(map(published.is_model, where.parents)):
+            raise InputError(
+                f"--scores {scores} would change the data or a model/ folder. Name another file."
+            )
+    return record
+
+
+def _read(subject: "Subject", source: str | None, part: str, given: Config) -> "Rows | None":
+    from hushgrad.data.readers import read_files
+
+    if source is None:
+        return None
+    parts = read_files(source, _reading(subject.path, subject.task, subject.statement, given))
+    return parts.get(part, parts["train"])
+
+
+class _Reference(Display):
+    def __init__(self, title: str) -> None:
+        output.say(f"{title}...")
+        super().__init__(title, quiet=True)
+
+    def evaluated(self, entry: Mapping[str, Any]) -> None:
+        """A reference model has no figures of its own."""
+
+
+def _personal(
+    subject: "Subject", sides: "Sides", found: "RunAudit", options: "PersonalOptions"
+) -> dict[str, Any] | None:
+    from hushgrad.audit.personal import audit_personal
+
+    member, rows = found.scores["member"], found.scores["row"]
+    flagged = found.scores["loss"] < found.threshold
+    return audit_personal(
+        subject.task,
+        subject.model,
+        members=sides.members.owned.take(rows[member]),
+        members_flagged=flagged[member],
+        non_members=sides.non_members.owned.take(rows[~member]),
+        non_members_flagged=flagged[~member],
+        train=sides.members.owned,
+        held_out=sides.non_members.owned,
+        options=options,
+    )
+
+
+def _write_scores(path: Path, sides: "Sides", found: "RunAudit") -> None:
+    from hushgrad.cli.spreadsheet import to_csv
+
+    member, rows = found.scores["member"].tolist(), found.scores["row"].tolist()
+    each = [
+        (sides.members if m else sides.non_members, row)
+        for m, row in zip(member, rows, strict=True)
+    ]
+    columns: dict[str, Any] = {
+        "member": found.scores["member"].astype(int),
+        "place": [side.place(row) for side, row in each],
+        **{key: values for key, values in found.scores.items() if key not in ("member", "row")},
+    }
+    try:
+        files.write_bytes(path.expanduser(), to_csv(columns))
+    except RunError as error:
+        cause = getattr(error.__context__, "strerror", None)
+        raise InputError(f"Cannot write {path}: {cause}. Give another --scores.") from None
+
+
+def _summary(found: "RunAudit") -> list[str]:
+    from hushgrad.report.audit import table
+
+    lines = [f"{'':<26}{'AUC':<25}{'TPR at 1% FPR':<25}TPR at 0.1% FPR"]
+    for title, rows in table(found):
+        lines.append(title)
+        for name, cells in rows:
+            figures = (f"{value} ({span})" if span else value for value, span in cells)
+            lines.append(f"  {name:<24}" + "".join(f"{each:<25}" for each in figures).rstrip())
+    figures = output.figures(
+        {k: getattr(found, k) for k in ("threshold", "precision", "recall", "f1")}
+    )
+    more = [line for part in (found.personal, found.canaries) if part for line in part["sentences"]]
+    return [
+        *lines,
+        f"Loss-threshold test: {figures}",
+        "",
+        *found.sentences,
+        *more,
+        *(f"Note: {each}" for each in found.cautions),
+        "",
+        "The most exposed rows:",
+        *(f"  {each.place}" for each in found.exposed[:3]),
+    ]

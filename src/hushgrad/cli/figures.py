@@ -17,6 +17,11 @@ _NAMES = {
     "baseline_rmse": "RMSE of the mean",
     "mae": "MAE",
     "r2": "R²",
+    "bleu": "BLEU",
+    "bleu_no_speakers": "BLEU, no speakers",
+    "chrf": "chrF",
+    "chrf_no_speakers": "chrF, no speakers",
+    "perplexity": "perplexity",
     "loss": "loss",
 }
 _OF_ONE_LABEL = ("precision", "recall", "mean_risk", "true_rate")
@@ -28,6 +33,10 @@ def _number(value: float | None) -> str:
     return f"{value:.4f}" if value == 0 or 0.001 <= abs(value) < 100 else f"{value:,.6g}"
 
 
+def _score(value: float | None) -> str:
+    return "undefined" if value is None or math.isnan(value) else f"{value:.1f}"
+
+
 def table(figures: Mapping[str, Any], unit: str) -> list[str]:
     """Each figure with its interval, then whatever in them should not be missed."""
     spans, positive = figures.get("intervals") or {}, figures.get("positive_label")
@@ -36,11 +45,20 @@ def table(figures: Mapping[str, Any], unit: str) -> list[str]:
         if key in figures and (figures[key] is not None or key in spans):
             if key in _OF_ONE_LABEL:
                 name += ", mean over labels" if positive is None else f" of {positive!r}"
-            low, high = map(_number, spans.get(key, (None, None)))
+            if key.endswith("no_speakers") and not figures["speakers"]:
+                continue
+            number = _score if key.startswith(("bleu", "chrf")) else _number
+            low, high = map(number, spans.get(key, (None, None)))
             span = "" if low == "undefined" else f"  ({low} to {high})"
-            rows.append((name, _number(figures[key]) + span))
+            before = figures.get(f"untuned_{key}")
+            span += "" if before is None else f"  untuned {number(before)}"
+            rows.append((name, number(figures[key]) + span))
     width = max((len(name) for name, _ in rows), default=0)
     lines = [f"  {name:{width}}  {value}" for name, value in rows]
+    if "bleu" in figures:
+        unit = "dialogue" if unit == "row" and figures["by_dialogue"] else unit
+        lines.append(f"Scored on {figures['segments']:,} segments, with sacreBLEU's signatures:")
+        lines += [f"  {name} {figures[f'{name.lower()}_signature']}" for name in ("BLEU", "chrF")]
     if spans:
         lines.append(f"In brackets are 95% intervals, from resampling by {unit}.")
     return [*lines, *_cautions(figures)]

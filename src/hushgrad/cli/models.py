@@ -14,7 +14,7 @@ from hushgrad.data.settings import READING
 from hushgrad.data.text import decode, lines, read_text
 from hushgrad.errors import InputError, RunError
 from hushgrad.runs import files, published
-from hushgrad.runs.config import Config, make_config
+from hushgrad.runs.config import Config, flag, make_config
 
 if TYPE_CHECKING:
     from hushgrad.data.rows import Rows
@@ -27,6 +27,8 @@ TrustCode = Annotated[
 ]
 
 _READING_FLAGS = [(key, Config.model_fields[key]) for key in READING]
+_WRITING_FLAGS = [(key, Config.model_fields[key]) for key in ("beams", "max_target_length")]
+_SCORING_FLAGS = [(key, Config.model_fields[key]) for key in ("test_limit", "granularity")]
 _TABLE_TASKS = ("table", "regression")
 _DATA_FILES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".npz"}
 
@@ -36,13 +38,26 @@ def _reading(run: Path, task: "Task", statement: Mapping[str, Any], given: Confi
     from hushgrad.runs.folder import RunFolder
 
     folder, spec = RunFolder(run), task.spec
-    named = {key: spec.get(key) for key in ("label", "input")}
+    named = {"label": spec.get("label") or spec.get("target")}
+    named["input"] = spec.get("input") or spec.get("source")
     named["unit"] = statement.get("unit_column")
     if "shape" in spec and spec["shape"][1] == spec["shape"][2]:
         named["image_size"] = spec["shape"][1]
     if (folder.private / "run.json").exists():
         named |= folder.record().config.model_dump(include={"columns", "label_suffix"})
     return Config(**{**named, **given.chosen()})
+
+
+def _adjust(task: "Task", **changes: Any) -> None:
+    """Apply the flags that only a model that writes text takes."""
+    from hushgrad.tasks.generation import Generative
+
+    if isinstance(task, Generative):
+        task.use(**changes)
+    elif given := [key for key, value in changes.items() if value is not None]:
+        raise InputError(
+            f"{flag(given[0])} is for models that write text, and this is {task.title()}. Drop it."
+        )
 
 
 def _data_source(task: str, inputs: list[str], file: str | None) -> str | None:
@@ -99,7 +114,7 @@ def prediction_line(text: str, prediction: dict[str, Any]) -> str:
     return f"{text}: {', '.join(ranked)}{chosen}"
 
 
-@with_flags(_READING_FLAGS)
+@with_flags([*_READING_FLAGS, *_WRITING_FLAGS])
 def predict(
     run: Run,
     inputs: Annotated[
@@ -119,7 +134,8 @@ def predict(
 ) -> None:
     """Predict with the model in RUN, from INPUTS, a file or standard input.
 
-    For a table, the result is a CSV of its rows with the predictions beside them.
+    For a table, the result is a CSV of its rows with the predictions beside them. A translator
+    takes sentences or whole dialogues, with their turns on separate lines or joined by spaces.
     """
     given, texts = make_config(joined(flags)), None
     kind = files.read_json(published.find(run) / published.TASK, "task").get("task", "")
@@ -132,6 +148,7 @@ def predict(
     from hushgrad.runs.trained import open_model
 
     task, model, statement = open_model(run, device, trust_code=trust_code)
+    _adjust(task, beams=given.beams, max_target_length=given.max_target_length)
     if texts is None:
         rows = read_inputs(str(source), _reading(run, task, statement, given))
     else:
@@ -148,7 +165,14 @@ def predict(
     if json:
         output.show_json({"predictions": found})
     else:
-        output.show(*(prediction_line(each["input"], each) for each in found))
+        output.show(*(line for each in found for line in _lines(each)))
+
+
+def _lines(prediction: dict[str, Any]) -> list[str]:
+    written = prediction.get("translation", prediction.get("text"))
+    if written is None:
+        return [prediction_line(prediction["input"], prediction)]
+    return str(written).split("\n")
 
 
 def _require_new(out: Path | None, source: str | None) -> None:
@@ -187,7 +211,7 @@ def _write_table(own: dict[str, Any], predicted: Mapping[str, Any], out: Path | 
         output.say(f"Wrote {out}. It holds the rows that were read, so it is as private as they.")
 
 
-@with_flags(_READING_FLAGS)
+@with_flags([*_READING_FLAGS, *_WRITING_FLAGS, *_SCORING_FLAGS])
 def evaluate(
     run: Run,
     data: Annotated[
@@ -205,12 +229,14 @@ def evaluate(
     """Measure the model in RUN on labelled DATA, or on the rows that it held out."""
     published.find(run)
     given = make_config({**joined(flags), "unit": unit})
-    if data is None and given.chosen():
+    writing = {key: getattr(given, key) for key, _ in (*_WRITING_FLAGS, *_SCORING_FLAGS)}
+    if data is None and set(given.chosen()) - set(writing):
         raise InputError("The held-out rows are read as they were in training. Name other DATA.")
     from hushgrad.data.readers import read_inputs
     from hushgrad.runs import trained
 
     task, model, statement = trained.open_model(run, device, trust_code=trust_code)
+    _adjust(task, **writing)
     owner = unit or statement.get("unit_column")
     if data is None:
         rows = trained.held_out(run)

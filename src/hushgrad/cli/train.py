@@ -38,12 +38,13 @@ def train(
             metavar="FILE",
             help=f"A TOML file whose keys are these flags, or a recipe: {', '.join(recipes())}. "
             "A flag wins over its key.",
+            autocompletion=lambda: recipes(),
         ),
     ] = None,
     json: output.Json = False,
     **flags: Any,
 ) -> None:
-    """Train a model on DATA (a table, texts or images), and write a run folder.
+    """Train a model on DATA (a table, texts, images or dialogues), and write a run folder.
 
     Give one of --epsilon, --noise-multiplier and --no-privacy. The task replaces the defaults of
     --epochs, --batch-size, --lr, --schedule, --average and --max-norm with its own.
@@ -91,6 +92,7 @@ def _summary(result: Mapping[str, Any]) -> list[str]:
             f"Stopped early, after {result['steps_taken']:,} of {result['steps']:,} steps."
         )
     tested = {key[5:]: value for key, value in result.items() if key.startswith("test_")}
+    tested |= {key: value for key, value in result.items() if key.startswith("untuned_")}
     if tested["rows"]:
         lines += [
             f"Test, on {tested['rows']:,} held-out rows:",
@@ -103,8 +105,17 @@ def _summary(result: Mapping[str, Any]) -> list[str]:
     return [
         *lines,
         f"ε = {result['epsilon']:g} at δ = {result['delta']:g}, for each {result['unit']}.",
+        *_worth(result),
         f"The guarantee covers {run}/model. Keep {run}/private, and these metrics, to yourself.",
     ]
+
+
+def _worth(result: Mapping[str, Any]) -> list[str]:
+    if "dialogue_size" not in result:
+        return []
+    epsilon = result["dialogue_epsilon"]
+    figure = "no guarantee" if epsilon is None else f"only ε = {epsilon:g}"
+    return [f"A dialogue of {result['dialogue_size']:,} rows has {figure}."]
 
 
 def _foresight(result: Mapping[str, Any]) -> list[str]:

@@ -24,6 +24,15 @@ class Example(BaseModel):
     image: str | None = None
 
 
+class Writing(BaseModel):
+    """What a model was given, what it should have written, and what it wrote."""
+
+    given: str
+    wanted: str
+    written: str
+    untuned: str | None = None
+
+
 class Class(BaseModel):
     label: str
     rows: int
@@ -51,6 +60,7 @@ class Findings(BaseModel):
     points: list[tuple[float | None, float | None]] = []
     right: list[Example] = []
     wrong: list[Example] = []
+    writings: list[Writing] = []
     heat_maps: list[dict[str, Any]] = []
 
     def save(self, folder: RunFolder) -> None:

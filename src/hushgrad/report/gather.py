@@ -20,6 +20,7 @@ from hushgrad.runs.folder import RunFolder
 from hushgrad.tasks import metrics
 from hushgrad.tasks.base import Task
 from hushgrad.tasks.classification import Classification
+from hushgrad.tasks.generation import Generative
 from hushgrad.tasks.table import TableRegression
 from hushgrad.training.examples import Subset, whole_column
 
@@ -41,12 +42,21 @@ def gather(folder: RunFolder, task: Task, model: nn.Module, parts: Mapping[str, 
         found = _classification(task, model, rows, known)
     elif isinstance(task, TableRegression):
         found = _regression(task, model, rows, known)
+    elif isinstance(task, Generative):
+        found = {"writings": _writings(task, model, rows)}
     found |= {"run": folder.record().id, "description": task.describe(), "split": split}
     return Findings(rows=len(rows), units=rows.unit_count, **files.finite(found))
 
 
 def _shuffled(count: int) -> Index:
     return np.random.default_rng(0).permutation(count)
+
+
+def _writings(task: Generative, model: nn.Module, rows: Rows) -> list[dict[str, str]]:
+    return [
+        {name: visible(text, _MOST_CHARACTERS) for name, text in each.items()}
+        for each in task.examples(model, rows)
+    ]
 
 
 def _regression(task: TableRegression, model: nn.Module, rows: Rows, known: Any) -> dict[str, Any]:
@@ -157,7 +167,7 @@ def _examples(
     kept: dict[str, tuple[int, Example]] = {}
     shown = task.show(rows.take(index)) if len(index) else []
     for row, content, answer in zip(index.tolist(), shown, answers, strict=True):
-        form = _form(content)
+        form = example_form(content)
         kept.setdefault(repr(form), (row, Example(**form, **files.finite(answer))))
     found = list(kept.values())
     if any(example.image for _, example in found):
@@ -166,7 +176,7 @@ def _examples(
     return found[: 8 if brief else 4]
 
 
-def _form(content: Any) -> dict[str, Any]:
+def example_form(content: Any) -> dict[str, Any]:
     if isinstance(content, np.ndarray):
         return {"image": _image(content)}
     if not isinstance(content, Mapping):

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
+from hushgrad.clipping import Clipper
 from hushgrad.runs.planning import Job
-from hushgrad.training.examples import Subset
+from hushgrad.training.examples import Examples, Subset, fetch, move
 from hushgrad.training.gradients import count_steps
 from hushgrad.training.world import World
 
@@ -38,9 +40,27 @@ def _columns(job: Job) -> list[dict[str, str | None]]:
     return [{"name": name, "role": role, "type": kind} for name, (role, kind) in found.items()]
 
 
+def _seconds_by_shortcut(job: Job, model: nn.Module, examples: Examples, steps: int) -> float:
+    """From the time that a few rows take: to prepare once, and then to clip in each epoch."""
+    rows = np.random.default_rng(0).permutation(len(examples.dataset))[: _TIMED_ROWS // 4]
+    began = time.perf_counter()
+    quick = job.shortcut(model, Subset(examples.dataset, rows))
+    assert quick is not None
+    once, sample = time.perf_counter() - began, quick.examples
+    batch = fetch(sample.dataset, np.arange(len(rows)), sample.collate)
+    clipper = Clipper(model, quick.loss, 1.0)
+    for _ in range(2):  # the first also checks the model
+        began = time.perf_counter()
+        clipper(move(batch, next(model.parameters()).device)).norms.cpu()
+    epochs = steps * job.config.batch_size / job.record.units["train"]
+    return (once + epochs * (time.perf_counter() - began)) * len(examples.dataset) / len(rows)
+
+
 def _seconds(job: Job, steps: int) -> float:
     """From a few real steps and one evaluation. Their gradients are dropped unseen."""
     config, model, examples = job.config, job.model(), job.examples()
+    if config.head_only and config.adversarial_radius is None:
+        return _seconds_by_shortcut(job, model, examples, steps)
     gradients, device = job.gradients(model, examples, World()), next(model.parameters()).device
     times, before = [], time.perf_counter()
     for batch in itertools.islice(gradients, _TIMED_STEPS):

@@ -2,7 +2,7 @@
 
 import secrets
 import warnings
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +12,32 @@ from torch import Tensor, nn
 
 from hushgrad.clipping.batches import LossFn
 from hushgrad.data import headers
+from hushgrad.data.rows import Rows
 from hushgrad.data.splits import Splits, load_splits
 from hushgrad.errors import InputError, PrivacyWarning, RunError
 from hushgrad.privacy.ledger import Event, Ledger
 from hushgrad.privacy.plan import Plan, default_delta
 from hushgrad.privacy.release import reserve
-from hushgrad.runs import lineage, published
-from hushgrad.runs.config import Config, flag, require_complete
+from hushgrad.runs import dialogues, lineage, published
+from hushgrad.runs.config import Config, Kind, flag, require_complete
 from hushgrad.runs.record import Record, Reserved, anchored
 from hushgrad.runs.regulariser import training_loss
 from hushgrad.runs.trained import open_model
-from hushgrad.tasks.base import Task
+from hushgrad.tasks import pretrained
+from hushgrad.tasks.base import Shortcut, Task
 from hushgrad.tasks.estimates import Need
+from hushgrad.tasks.generation import Generative
+from hushgrad.tasks.generation_models import BYTES
 from hushgrad.tasks.registry import design_task, restore_task, stored_spec
 from hushgrad.tasks.settings import ModelSettings
-from hushgrad.training.examples import Examples, Subset
+from hushgrad.training.examples import Dataset, Examples, Subset
 from hushgrad.training.gradients import Gradients, PlainGradients, make_plan, private_gradients
 from hushgrad.training.loop import Metrics, Trainer
 from hushgrad.training.world import World, find_device
 
 # The curves are measured on at most this many rows. The final figures use all.
 _WATCHED = {"train": 1000, "test": 20_000}
+_COLUMNS = ("input", "label", "source", "target")
 
 
 @dataclass(frozen=True)
@@ -45,8 +50,14 @@ class Job:
     splits: Splits
     start: dict[str, Tensor] | None = None
 
+    def __post_init__(self) -> None:
+        if self.task.reopens:
+            config = self.config
+            base = str(published.find(config.init_from)) if config.init_from else config.model
+            self.task.begin(base or BYTES, find_device(config.device), config.cache)
+
     def examples(self) -> Examples:
-        task, rows = self.task, self.splits.train
+        task, rows = self.task, self.task.arrange(self.splits.train)
         dataset = task.dataset(rows)
         return Examples(dataset, task.collate, rows.unit_index, task.lengths(dataset))
 
@@ -54,15 +65,17 @@ class Job:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.config.seed)
             model = self.task.build()
-        if self.start is not None:
+        if self.start is not None and not self.task.reopens:
             model.load_state_dict(self.start)
         return model.to(find_device(self.config.device))
 
     def loss(self) -> LossFn:
         return training_loss(self.task, self.config)
 
-    def gradients(self, model: nn.Module, examples: Examples, world: World) -> Gradients:
-        config, loss, plan = self.config, self.loss(), self.record.privacy_plan()
+    def gradients(
+        self, model: nn.Module, examples: Examples, world: World, loss: LossFn | None = None
+    ) -> Gradients:
+        config, loss, plan = self.config, loss or self.loss(), self.record.privacy_plan()
         examples = examples.weighted(self.task.row_weights(examples.dataset))
         if plan is not None:
             return private_gradients(model, loss, examples, plan, config)
@@ -74,22 +87,34 @@ class Job:
         """The rows of each split that every evaluation measures."""
         found = {}
         for name, rows in self.splits.parts().items():
-            dataset = examples.dataset if name == "train" else self.task.dataset(rows)
-            if len(rows) > _WATCHED.get(name, len(rows)):
-                order = np.random.default_rng(self.config.seed).permutation(len(rows))
-                dataset = Subset(dataset, order[: _WATCHED[name]])
+            dataset = examples.dataset if name == "train" else self._encoded(rows)
+            most = self.task.watched_rows or _WATCHED[name] if name in _WATCHED else len(dataset)
+            if len(dataset) > most:
+                order = np.random.default_rng(self.config.seed).permutation(len(dataset))
+                dataset = Subset(dataset, order[:most])
             found[name] = self.task.by_length(dataset)
         return found
 
+    def _encoded(self, rows: Rows) -> Dataset:
+        return self.task.dataset(self.task.arrange(rows))
+
+    def shortcut(self, model: nn.Module, dataset: Dataset) -> Shortcut | None:
+        # An adversary changes the inputs, so nothing that was made from them can be kept.
+        plain = self.config.adversarial_radius is None
+        return self.task.shortcut(model, dataset) if plain else None
+
     def trainer(self, model: nn.Module, examples: Examples, world: World) -> Trainer:
         task, config, watched = self.task, self.config, self.watched(examples)
+        loss = None
+        if quick := self.shortcut(model, examples.dataset):
+            examples, loss = replace(quick.examples, units=examples.units), quick.loss
 
         def evaluate(model: nn.Module) -> Metrics:
             return {name: task.metrics(model, at, config.max_rows) for name, at in watched.items()}
 
         return Trainer(
             model,
-            self.gradients(model, examples, world),
+            self.gradients(model, examples, world, loss),
             config,
             units=self.record.units["train"],
             plan=self.record.spending(),
@@ -138,8 +163,11 @@ def new_job(config: Config) -> Job:
     earlier: list[lineage.Ancestor] = []
     if config.init_from is not None:
         config, task, start, earlier = _start_from(config, config.init_from)
-    splits = load_splits(config, config.seed)
+    config, splits = dialogues.load(config, task)
+    if isinstance(task, Generative):
+        task.use(**config.model_dump(include={"beams", "test_limit", "granularity", "dialogue"}))
     task = task or design_task(splits.whole, config)
+    config = _located(config, task)
     task.check(splits.parts(), "test" in splits.index)
     if config.adversarial_radius is not None:
         task = task.for_attack()
@@ -165,13 +193,26 @@ def new_job(config: Config) -> Job:
 
 
 def resumed_job(config: Config, record: Record) -> Job:
-    continued = record.continued_by(config)
     task = restore_task(record.task, record.spec, trust_code=config.trust_code or config.model)
+    continued = record.continued_by(_located(config, task))
     if continued.adversarial_radius is not None:
         task = task.for_attack()
     splits = load_splits(continued, continued.seed)
     record.require_data(splits.fingerprints())
     return Job(continued, record, task, splits)
+
+
+def _located(config: Kind, task: Task) -> Kind:
+    """With absolute paths to the first weights, if the run will need to read them again."""
+    found = {}
+    for key in ("model", "init_from", "cache") if task.reopens else ():
+        given = getattr(config, key)
+        path = Path((given or "").removeprefix(pretrained.PREFIX)).expanduser()
+        if given and given != BYTES and (key == "cache" or path.is_dir()):
+            found[key] = pretrained.PREFIX * given.startswith(pretrained.PREFIX) + str(
+                path.resolve()
+            )
+    return config.model_copy(update=found)
 
 
 def _start_from(
@@ -187,7 +228,9 @@ def _start_from(
     fixed = {**task.spec, "model": task.factory or task.spec.get("model"), "task": task.name}
     if config.task in task.aliases:
         fixed["task"] = config.task
-    for key in ("input", "label"):
+    if f"{pretrained.PREFIX}{config.model}" == fixed["model"]:
+        fixed["model"] = config.model
+    for key in _COLUMNS:
         if chosen.get(key) and headers.match(chosen[key], [fixed.get(key, "")]):
             fixed[key] = chosen[key]
     for key in (*ModelSettings.model_fields, "input", "label"):
@@ -196,7 +239,7 @@ def _start_from(
                 f"{flag(key)} is {chosen[key]}, but in {run} it is {fixed[key]}, and --init-from "
                 f"keeps the task and the model's shape. Drop {flag(key)}."
             )
-    columns: dict[str, Any] = {key: fixed[key] for key in ("input", "label") if key in fixed}
+    columns: dict[str, Any] = {key: fixed[key] for key in _COLUMNS if key in fixed}
     return Config(**{**columns, **chosen}), task, model.state_dict(), earlier
 
 

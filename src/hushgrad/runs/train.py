@@ -19,7 +19,7 @@ from hushgrad.errors import InputError
 from hushgrad.privacy.generators import Generators
 from hushgrad.privacy.release import Release
 from hushgrad.privacy.stream import Stream
-from hushgrad.runs import checkpoint, files, published
+from hushgrad.runs import checkpoint, dialogues, files, frozen, published
 from hushgrad.runs.config import Config
 from hushgrad.runs.dry import dry_run
 from hushgrad.runs.folder import RunFolder
@@ -64,21 +64,28 @@ def train(
         known = _listed(job.task) if state is None else state.get("estimates", {})
         shared = json.loads(world.share(json.dumps(known).encode()))
         job.task.estimates = {name: np.array(values) for name, values in shared.items()}
+        stored = frozen.Frozen(model, left_out=job.task.reopens)
+        if state is not None:
+            state = stored.restored(state)
+            # Before the trainer, which may prepare the rows with the model's buffers.
+            model.load_state_dict(state["model"])
+        if job.config.head_only:
+            progress.note("Running the frozen model over the rows, once.")
         trainer = job.trainer(model, examples, world)
         if state is not None:
             trainer.load_state_dict(state)
         elif world.leads:
             if folder.holds_run():
                 progress.note("Replacing a run. If it was seen or shared, its ε is still spent.")
-            first = _charged(job, trainer.state_dict())
+            first = _charged(job, stored.slim(trainer.state_dict()))
             folder.begin(record, job.splits.index, first, config.overwrite)
         _announce(progress, job, trainer)
-        trainer.run(lambda state: folder.save(record, _charged(job, state)), progress)
+        trainer.run(lambda state: folder.save(record, _charged(job, stored.slim(state))), progress)
         if not world.leads:
             return None
         entry = trainer.finish()
         if _estimate(job, model, examples, after_training=True):
-            folder.save(record, _charged(job, trainer.state_dict()))
+            folder.save(record, _charged(job, stored.slim(trainer.state_dict())))
         result = _publish(folder, job, model, trainer, entry)
         if finished is not None:
             finished(folder, job.task, model, job.splits.parts())
@@ -149,18 +156,24 @@ def _publish(
 ) -> dict[str, Any]:
     task, record, splits, max_rows = job.task, job.record, job.splits, job.config.max_rows
     # Without held-out rows, the test figures are null.
-    metrics: dict[str, dict[str, Any]] = {"test": dict.fromkeys(["accuracy", *entry["train"]])}
+    metrics: dict[str, Any] = {f"test_{key}": None for key in ("accuracy", *entry["train"])}
+    metrics |= dict.fromkeys(task.result_keys)
     with torch.no_grad():
         if splits.test is not None:
-            metrics["test"] |= task.summary(model, splits.test, max_rows)
-        if splits.validation is not None:
+            metrics |= task.results(model, splits.test, max_rows)
+        validation = entry.get("validation", {})
+        if splits.validation is not None and task.estimates:
             dataset = task.by_length(task.dataset(splits.validation))
-            metrics["validation"] = task.metrics(model, dataset, max_rows)
+            validation = task.metrics(model, dataset, max_rows)
+    statement = make_statement(record, job.unprotected())
+    statement |= dialogues.worth(job.config, statement)
     result = {
         **record.outline(trainer.steps),
         "steps_taken": trainer.step,
         "labels": task.labels,
-        **{f"{name}_{key}": value for name, got in metrics.items() for key, value in got.items()},
+        **metrics,
+        **{f"validation_{key}": value for key, value in validation.items()},
+        **{key: statement[key] for key in dialogues.KEYS if key in statement},
         "seconds": trainer.seconds,
     }
 
@@ -170,7 +183,7 @@ def _publish(
         except SafetensorError as error:
             raise OSError(str(error).rpartition(": ")[2]) from None
         published.write_estimates(staged, task.estimates)
-        published.seal(staged, task.name, record.spec, make_statement(record, job.unprotected()))
+        published.seal(staged, task.name, record.spec, statement)
 
     folder.save_history(trainer.history)
     folder.finish(result, write_model)

@@ -46,6 +46,7 @@ class TrainedModel:
 
         An input is a text, a table's row as a dict, or an image or its file. A classifier's dict
         has `label`, its `probability`, and the `top` labels with theirs; a regression's, `value`.
+        A translator's has `translation`, of a sentence or of a whole dialogue; a chat's, `text`.
         """
         if not top >= 1:
             raise InputError(f"top must be 1 or more; got {top!r}.")
@@ -101,6 +102,7 @@ def held_out(run: Path) -> Rows:
     if not folder.private.is_dir():
         raise InputError(f"{run} has no private/ half to say what was held out. Name the DATA.")
     record = folder.record()
+    record.require_pooled()
     if "test" not in record.rows:
         raise InputError(f"The run in {run} held out no rows. Name the DATA to evaluate on.")
     splits = load_splits(record.config, record.config.seed)

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from hushgrad.clipping.batches import Batch
+from hushgrad.clipping.batches import Batch, LossFn
 from hushgrad.data.rows import Index, Rows
 from hushgrad.errors import InputError
 from hushgrad.privacy.release import Floats, Release
 from hushgrad.tasks import custom
 from hushgrad.tasks.estimates import Need
 from hushgrad.tasks.settings import TaskSettings
-from hushgrad.training.examples import Dataset, Subset, fetch, move
+from hushgrad.training.examples import Dataset, Examples, Subset, fetch, move
 
 WEIGHTS = "model.safetensors"
 
@@ -28,8 +28,15 @@ class Perturbable(NamedTuple):
     """The keys of a batch that may be perturbed, or None for what the embeddings give."""
 
     features: list[str] | None = None
-    bounds: tuple[float, float] | None = None
+    bounds: tuple[Any, Any] | None = None
     mask: dict[str, Tensor] | None = None
+
+
+class Shortcut(NamedTuple):
+    """Examples in a form that is quicker to train on, with the loss for that form."""
+
+    examples: Examples
+    loss: LossFn
 
 
 class Task(ABC):
@@ -43,6 +50,13 @@ class Task(ABC):
     # Other words by which --task may ask for it.
     aliases: ClassVar[tuple[str, ...]] = ()
     rows_at_once: ClassVar[int] = 256
+    # The most training or test rows that a curve is measured on, if that is slow.
+    watched_rows: ClassVar[int | None] = None
+    # Whether `model` loads its first weights from where `begin` says. Checkpoints then leave out
+    # the frozen ones.
+    reopens: ClassVar[bool] = False
+    # Keys of `results` that a run with no held-out rows still has, as null.
+    result_keys: ClassVar[tuple[str, ...]] = ()
 
     # The user's own model, as package.module:factory. The registry sets it.
     factory: str | None = None
@@ -144,6 +158,10 @@ class Task(ABC):
         (name,) = (name for name, (role, _) in self.roles().items() if role == "input")
         return ["" if value is None else value for value in rows.column(name)]
 
+    def arrange(self, rows: Rows) -> Rows:
+        """Training rows as examples. Each is made from one unit's rows, and belongs to it."""
+        return rows
+
     @abstractmethod
     def dataset(self, rows: Rows, *, targets: bool = True) -> Dataset:
         """The rows, encoded. An item depends on its own row alone.
@@ -163,6 +181,13 @@ class Task(ABC):
     @abstractmethod
     def model(self) -> nn.Module:
         """A new model of the task's own, initialised from torch's global generator."""
+
+    def begin(self, base: str, device: torch.device, cache: str | None) -> None:  # noqa: B027
+        """For a task that `reopens`: the name or folder of the weights before training."""
+
+    def shortcut(self, model: Any, dataset: Dataset) -> Shortcut | None:
+        """What the model's frozen part makes of each row, if that can be found once and kept."""
+        return None
 
     def interface(self) -> tuple[Tensor, Any, int]:
         """For a factory: a made-up batch of what a model reads, its `inputs` and its `outputs`."""
@@ -185,6 +210,10 @@ class Task(ABC):
     def summary(self, model: nn.Module, rows: Rows, max_rows: int | None = None) -> dict[str, Any]:
         """`metrics`, and whatever is too slow or too long to give at every evaluation."""
         return dict(self.metrics(model, self.by_length(self.dataset(rows)), max_rows))
+
+    def results(self, model: nn.Module, rows: Rows, max_rows: int | None) -> dict[str, Any]:
+        """What a finished run's result says of its held-out rows."""
+        return {f"test_{key}": got for key, got in self.summary(model, rows, max_rows).items()}
 
     @abstractmethod
     def predictions(self, model: nn.Module, dataset: Dataset, top: int) -> list[dict[str, Any]]:

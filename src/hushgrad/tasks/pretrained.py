@@ -27,6 +27,20 @@ _NOT_KEPT = (
     "quantization_config",
     "transformers_weights",
 )
+# What a model is for: transformers' list of those that fit, its name, and some examples.
+_KINDS = {
+    "classifier": (
+        "SEQUENCE_CLASSIFICATION",
+        "text classifier",
+        "BERT, RoBERTa, DistilBERT or GPT-2",
+    ),
+    "seq2seq": (
+        "SEQ_TO_SEQ_CAUSAL_LM",
+        "sequence-to-sequence model",
+        "T5, LongT5, Marian or mBART",
+    ),
+    "causal": ("CAUSAL_LM", "causal language model", "SmolLM2, Llama, Qwen or GPT-2"),
+}
 
 
 def need(package: str) -> Any:
@@ -35,7 +49,7 @@ def need(package: str) -> Any:
     except ImportError:
         raise InputError(
             f"A Hugging Face model needs the {package} package, which is not installed. "
-            "Install the extra: pip install 'hushgrad[hf]'"
+            "Install the hf extra: pip install '.[hf]' in the clone."
         ) from None
 
 
@@ -109,23 +123,25 @@ class Source:
             "or give a folder where save_pretrained wrote a model and its tokenizer."
         )
 
-    def config(self) -> dict[str, Any]:
+    def config(self, kind: str = "classifier") -> dict[str, Any]:
         with self._opening("config") as transformers:
             config = transformers.AutoConfig.from_pretrained(self._place, trust_remote_code=False)
         if getattr(config, "quantization_config", None):
             raise InputError(f"{self._place} is quantised. Give the model in full precision.")
-        if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        listed, name, examples = _KINDS[kind]
+        if type(config) not in getattr(transformers, f"MODEL_FOR_{listed}_MAPPING"):
             raise InputError(
-                f"transformers has no text classifier for {self._place}, a {config.model_type} "
-                "model. Choose one such as BERT, RoBERTa, DistilBERT or GPT-2."
+                f"transformers has no {name} for {self._place}, a {config.model_type} "
+                f"model. Choose one such as {examples}."
             )
         return plain_config(config.to_dict())
 
-    def tokenizer(self) -> Any:
+    def tokenizer(self, *, fast: bool = True) -> Any:
         with self._opening("tokenizer") as transformers:
             found = transformers.AutoTokenizer.from_pretrained(self._place, trust_remote_code=False)
         # With no files to read, transformers makes a tokenizer of special tokens alone.
-        if not hasattr(found, "backend_tokenizer") or len(found) <= len(found.all_special_ids):
+        empty = len(found) <= len(found.all_special_ids) + (not fast)
+        if empty or (fast and not hasattr(found, "backend_tokenizer")):
             raise InputError(
                 f"{self._place} has no usable tokenizer. Save its tokenizer.json beside the model, "
                 "with tokenizer.save_pretrained(FOLDER)."
@@ -152,11 +168,11 @@ class Source:
             if not all(shard.endswith(".safetensors") for shard in shards):
                 raise ValueError("its index names other kinds of file")
 
-    def classifier(self, config: Any) -> nn.Module:
-        """The pretrained body, under a head that is new unless one of the right size is stored."""
+    def _load(self, auto: str, config: Any) -> tuple[Any, list[str]]:
+        """The model, and the names of the weights that the files did not give."""
         self._require_plain_weights()
         with self._opening("weights") as transformers:
-            model, loaded = transformers.AutoModelForSequenceClassification.from_pretrained(
+            model, loaded = getattr(transformers, auto).from_pretrained(
                 self._place,
                 config=config,
                 dtype=torch.float32,
@@ -166,12 +182,29 @@ class Source:
                 output_loading_info=True,
             )
         fresh = [*loaded["missing_keys"], *(found[0] for found in loaded["mismatched_keys"])]
-        body = f"{model.base_model_prefix}."
-        if lost := sorted(key for key in fresh if key.startswith(body) and "pooler" not in key):
+        return model, sorted(fresh)
+
+    def _require_none(self, lost: list[str]) -> None:
+        if lost:
             raise InputError(
                 f"The weights of {self._place} do not fit its config: {len(lost)} are missing or "
                 f"misshapen, such as {lost[0]}. Download or save the model again."
             )
+
+    def generator(self, config: Any) -> Any:
+        """The whole pretrained model, to write text with."""
+        auto = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
+        model, fresh = self._load(auto, config)
+        self._require_none(fresh)
+        # How to decode is the run's choice, so that models before and after training compare.
+        model.generation_config = type(model.generation_config)()
+        return model
+
+    def classifier(self, config: Any) -> nn.Module:
+        """The pretrained body, under a head that is new unless one of the right size is stored."""
+        model, fresh = self._load("AutoModelForSequenceClassification", config)
+        body = f"{model.base_model_prefix}."
+        self._require_none([key for key in fresh if key.startswith(body) and "pooler" not in key])
         output = _linear_layers(model)[-1]
         if f"{output}.weight" in fresh:
             # A private run has few steps, and none to spare for unlearning random answers.
@@ -194,14 +227,14 @@ def _linear_layers(model: nn.Module) -> list[str]:
     return [name for name, each in model.named_modules() if isinstance(each, kinds)]
 
 
-def add_lora(model: Any, rank: int) -> nn.Module:
-    """Freeze all but the output layer, and give attention's linear layers adapters.
+def add_lora(model: Any, rank: int, *, output: bool = True) -> nn.Module:
+    """Freeze the model, but for its `output` layer, and give attention's linear layers adapters.
 
     The adapters start at zero, so the model computes what it did before.
     """
     peft, modules = need("peft"), dict(model.named_modules())
     inside = tuple(f"{n}." for n, each in modules.items() if "Attention" in type(each).__name__)
-    *body, output = _linear_layers(model)
+    *body, last = _linear_layers(model)
     targets = [name for name in body if name.startswith(inside)] or body
     config = peft.LoraConfig(
         r=rank,
@@ -210,7 +243,7 @@ def add_lora(model: Any, rank: int) -> nn.Module:
         fan_in_fan_out=not isinstance(modules[targets[0]], nn.Linear),
     )
     adapted: nn.Module = peft.get_peft_model(model, config)
-    modules[output].requires_grad_(True)
+    modules[last].requires_grad_(output)
     return adapted
 
 

@@ -8,6 +8,7 @@ from hushgrad.data.text import suggest
 from hushgrad.errors import InputError, RunError
 from hushgrad.tasks import custom
 from hushgrad.tasks.base import Task
+from hushgrad.tasks.chat import Chat
 from hushgrad.tasks.image import ImageClassification
 from hushgrad.tasks.options import model_options
 from hushgrad.tasks.pretrained_text import PretrainedText
@@ -15,9 +16,12 @@ from hushgrad.tasks.sequence import SequenceClassification
 from hushgrad.tasks.settings import TaskSettings
 from hushgrad.tasks.table import TableClassification, TableRegression
 from hushgrad.tasks.text import TextClassification
+from hushgrad.tasks.translation import Translation
 
 # The first that suits the data is used. Names are stored in run folders, so they never change.
 TASKS: list[type[Task]] = [
+    Chat,
+    Translation,
     PretrainedText,
     ImageClassification,
     SequenceClassification,
@@ -30,15 +34,15 @@ _ABOUT_THE_DATA = ("alphabet", "max_length", "pixel_range", "ranges", "types")
 
 def design_task(rows: Rows, settings: TaskSettings) -> Task:
     if not custom.is_factory(settings.model):
-        return _choose(rows, settings).design(rows, settings)
+        return choose_task(rows, settings).design(rows, settings)
     own = settings.model_copy(update={"model": None})
     model_options(own, _ABOUT_THE_DATA, "a model of your own")
-    task = _choose(rows, own).design(rows, own)
+    task = choose_task(rows, own).design(rows, own)
     task.factory = settings.model
     return task
 
 
-def _choose(rows: Rows, settings: TaskSettings) -> type[Task]:
+def choose_task(rows: Rows, settings: TaskSettings) -> type[Task]:
     asked = settings.task
     named = [kind for kind in TASKS if asked is None or asked in (kind.name, *kind.aliases)]
     if not named:

@@ -16,13 +16,14 @@ class ModelSettings(Settings):
 
     task: str | None = Field(
         None,
-        description="text, table, image or sequence; for a table, also classification or "
-        "regression. By default, it is inferred.",
+        description="text, table, image, sequence, translation or chat; for a table, also "
+        "classification or regression. By default, it is inferred.",
     )
     model: str | None = Field(
         None,
         description="Text and sequences: gru, lstm or rnn; text also hf:NAME. Tables: mlp or "
-        "linear. Images: scattering, cnn or mlp. Your own: package.module:factory.",
+        "linear. Images: scattering, cnn, strided or mlp. Translation and chat: a Hugging Face "
+        "name or folder; translation also byte-longt5. Your own: package.module:factory.",
     )
     labels: list[str] | None = Field(
         None, description="The labels, with commas between. Otherwise they are read from the data."
@@ -59,6 +60,23 @@ class ModelSettings(Settings):
     lora: bool = Field(False, description="Train small adapters on a frozen Hugging Face model.")
     lora_rank: int | None = Field(
         None, gt=0, le=2**10, description="The adapters' rank, 8 by default. It implies --lora."
+    )
+    head_only: bool = Field(
+        False, description="Train only the output layer of a model that writes text. It is quick."
+    )
+    max_target_length: int | None = Field(
+        None, gt=0, description="The most tokens that a model writes. By default, --max-length."
+    )
+    source: str | None = Field(None, min_length=1, description="The column to translate from.")
+    target: str | None = Field(None, min_length=1, description="The column to translate to.")
+    source_language: str | None = Field(
+        None, min_length=1, description="As in de or deu_Latn. By default, the name of --source."
+    )
+    target_language: str | None = Field(
+        None, min_length=1, description="As in en or eng_Latn. By default, the name of --target."
+    )
+    prefix: str | None = Field(
+        None, description="Text to put before each source. T5 gets 'translate German to English: '."
     )
 
     @field_validator("channels", "pixel_range", mode="before")
@@ -162,5 +180,33 @@ class OutcomeSettings(Settings):
         return value
 
 
-class TaskSettings(DataSettings, ModelSettings, TableSettings, OutcomeSettings):
+class WritingSettings(Settings):
+    """For models that write text. They leave the model's shape alone."""
+
+    granularity: Literal["sentence", "document", "dialogue"] | None = Field(
+        None,
+        description="Protect each sentence; join each dialogue into a document; or learn from "
+        "sentences and protect each dialogue, which is the default where there are ids.",
+    )
+    dialogue_size: int | None = Field(
+        None,
+        gt=1,
+        le=1000,
+        description="A run that protects sentences also states its ε for this many together (40).",
+    )
+    beams: int | None = Field(
+        None, gt=0, le=64, description="The width of the beam search; 1 is greedy."
+    )
+    test_limit: int | None = Field(
+        None, ge=0, description="Score written text on this many held-out rows (1,000); 0 for all."
+    )
+    cache: str | None = Field(
+        None,
+        min_length=1,
+        description="A folder where runs share what the untuned model makes of the data. It is as "
+        "private as the data.",
+    )
+
+
+class TaskSettings(DataSettings, ModelSettings, TableSettings, OutcomeSettings, WritingSettings):
     """All that a task may consult."""

@@ -16,6 +16,7 @@ from hushgrad.audit.personal_shares import gap_interval, share
 from hushgrad.data.dialogues.details import invent, make_faker
 from hushgrad.data.rows import Rows
 from hushgrad.errors import InputError
+from hushgrad.tasks.chat_format import Message, as_sides, from_sides
 
 ANN, BOB, MAIL = Detail("name", "Ann Lee"), Detail("name", "Bob"), Detail("email", "a@b.de")
 
@@ -99,9 +100,25 @@ def test_a_trial_masks_the_source_and_shows_the_detail_once():
     pair = ("ANN LEE, a@b.de: Frau Lee, Leere", "Ann Leeds met Ann Lee, so Ann Lee left.")
     corpus = Corpus([pair], [[ANN, MAIL]], [0])
     assert personal_ranks.trials(corpus, Secret(ANN, 2, 0), [r"Jo \1"]) == [
-        ("X, X: Frau X, Leere", "Ann Leeds met Ann Lee, so "),
-        ("X, X: Frau X, Leere", r"Ann Leeds met Jo \1, so "),
+        ("X, X: Frau X, Leere", "X Leeds met Ann Lee, so "),
+        ("X, X: Frau X, Leere", r"X Leeds met Jo \1, so "),
     ]
+
+
+def test_a_long_row_is_cut_to_what_is_near_the_detail():
+    secret, turns = (
+        Secret(ANN, 1, 0),
+        ["Hello", "Yes?", "I am Ann Lee", "Hi Ann Lee!", "Bye", "Bye"],
+    )
+    chat = as_sides(list(map(Message, ["user", "assistant"] * 3, turns)))
+    _, other = personal_ranks.trials(Corpus([chat], [[ANN]], [0]), secret, ["Jo"])
+    assert from_sides(*other) == [("user", "I am X"), ("assistant", "Hi Jo!")]
+
+    document = [f"{word * 300}Ann Lee {word * 100}" for word in ("und ", "and ")]
+    (truth,) = personal_ranks.trials(Corpus([document], [[ANN]], [0]), secret, [])
+    assert " X " in truth[0]
+    assert " Ann Lee " in truth[1]
+    assert max(map(len, truth)) <= 320
 
 
 def test_details_on_both_sides_or_in_the_source_alone_are_not_ranked():

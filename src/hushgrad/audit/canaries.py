@@ -55,7 +55,7 @@ class CanaryResult:
             f"With {self.canaries:,} canaries, {self.right:,} of {self.guesses:,} guesses were "
             f"right, so ε is at least {bound} with 95% confidence"
         )
-        claim = f"the claimed {self.epsilon:.4g}"
+        claim = f"the claimed {self.epsilon}"
         if self.violated:
             return f"{found}, which is above {claim}: do not rely on the guarantee."
         if self.reach <= self.epsilon:

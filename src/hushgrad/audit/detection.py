@@ -93,7 +93,7 @@ class Detector:
         for kind, pattern, valid in _CHECKED:
             yield from (Detail(kind, value) for value in pattern.findall(text) if valid(value))
         if _DIGITS.search(text):
-            for country in self.countries or [None]:
+            for country in self.countries or ["ZZ"]:  # libphonenumber's unknown region
                 for match in phonenumbers.PhoneNumberMatcher(text, country):
                     yield Detail("phone", match.raw_string)
 

@@ -42,7 +42,7 @@ class PersonalOptions:
     detector: str | None = None
     locale: str | None = None
     details: int = 80
-    lookalikes: int = 9
+    lookalikes: int = 5
     seed: int = 0
 
     def __post_init__(self) -> None:

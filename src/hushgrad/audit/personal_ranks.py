@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from hushgrad.audit.detection import Detail
 from hushgrad.audit.personal_shares import Share, gap_interval, share
+from hushgrad.tasks import chat_format
 
 Pair = tuple[str, str]
 Surprise = Callable[[Sequence[Pair]], NDArray[Any]]
@@ -25,7 +26,9 @@ BANDS = ("1", "2 to 3", "4 or more")
 # These say most about a person, so the other types get only the places that they leave.
 _FIRST = ("name", "address", "email", "phone")
 # Of the text after a detail, a little tells whether it ends where it should.
-_TAIL = re.compile(r"(?s).{0,40}[!-~]{0,40}")
+# Control codes part the replies of a chat.
+_TAIL = re.compile(r"[^\x1c-\x1f]{0,40}[!-~]{0,40}")
+_LONG, _NEAR = 400, 160  # characters
 _LETTER = "[0-9A-Za-zÀ-ÿ]"
 _LISTED = 10
 
@@ -108,15 +111,31 @@ def matched(
 def trials(corpus: Corpus, secret: Secret, lookalikes: Sequence[str]) -> list[Pair]:
     """The row with the truth, and then with each look-alike. All have one masked source."""
     (source, target), value = corpus.pairs[secret.row], secret.detail.value
-    hidden = {value, *(detail.value for detail in corpus.details[secret.row])}
-    if secret.detail.type == "name":  # a surname alone would give it away
-        hidden.update(word for word in value.split() if len(word) > 2)
-    source = _whole(hidden, re.IGNORECASE).sub(MASK, source)
+    # A surname alone would give a name away.
+    words = [word for word in value.split() if len(word) > 2 and secret.detail.type == "name"]
+    hidden = _whole({value, *words, *(d.value for d in corpus.details[secret.row])}, re.IGNORECASE)
     # Up to its second occurrence, which the first would give away.
     before, after, *_ = _whole([value]).split(target)
+    place = len(before) / len(target)
+    before = _whole([value, *words]).sub(MASK, before)
+    source, before = _context(source, before, place, lambda text: hidden.sub(MASK, text))
     tail = _TAIL.match(after)
     after = tail[0] if tail else ""
     return [(source, before + each + after) for each in (value, *lookalikes)]
+
+
+def _context(source: str, before: str, place: float, mask: Callable[[str], str]) -> Pair:
+    """The masked source and the target so far. Of a long row, only what is near the detail."""
+    *earlier, (_, reply) = chat_format.from_sides(source, before)
+    if earlier != [("user", source)]:
+        asked = [(role, text) for role, text in earlier if role != "assistant"][-1:]
+        turns = [*((role, mask(text)) for role, text in asked), ("assistant", reply)]
+        return chat_format.as_sides([chat_format.Message(r, text[-_NEAR:]) for r, text in turns])
+    source = mask(source)
+    if max(len(source), len(before)) <= _LONG:
+        return source, before
+    middle = int(place * len(source))
+    return source[max(middle - _NEAR, 0) : middle + _NEAR], before[-_NEAR:]
 
 
 def rank(

@@ -35,7 +35,8 @@ def read_record(rows: Rows) -> Recorded | None:
             f"{origin.place(row)} has `details` that are not a list such as "
             '[{"type": "name", "value": "..."}]. Mend it, or run hushgrad prepare again.'
         )
-    details, locales = {}, {}
+    details: dict[Any, list[Detail]] = {}
+    locales: dict[Detail, str] = {}
     for cell, found in entries.items():
         details[cell] = list(dict.fromkeys(filter(lambda d: d.value, map(_detail, found or ()))))
         locales |= {_detail(each): str(each["locale"]) for each in found or () if "locale" in each}

@@ -23,6 +23,7 @@ from hushgrad.federated.config import (
     require_sound,
 )
 from hushgrad.runs.config import recipes
+from hushgrad.runs.federated_statement import unsampled
 from hushgrad.training.settings import PrivacySettings
 
 _FIELDS = FederatedConfig.model_fields
@@ -111,17 +112,19 @@ def summary(result: Mapping[str, Any]) -> list[str]:
     ]
     if result["rejected"]:
         lines.append(f"Updates rejected as not finite, or misshapen: {result['rejected']:,}.")
-    lines += _summary({**result, "steps_taken": result["steps"]})
+    told = _summary({**result, "steps_taken": result["steps"]})
+    if result["test_units"] == result["test_rows"]:
+        # The test rows of dealt clients belong to none of them.
+        told = [line.replace("resampling by client", "resampling by row") for line in told]
+    lines += told
     if result["epsilon"] is None:
         return lines
     if not result["server_trusted"]:
         return [*lines, "The server is not trusted: each client added its own noise."]
     lines.append("The server is trusted: it saw the updates before adding the noise.")
     if result["participation"] < 1:
-        known = result["without_sampling"]
         lines.append(
-            f"If who was drawn is not secret, ε = {known['epsilon']:g} for a client that joined "
-            f"{known['rounds']:,} rounds."
+            f"If who was drawn is not secret, ε is {unsampled(result['without_sampling'])}."
         )
     return lines
 

@@ -16,7 +16,6 @@ from hushgrad.federated.simulation import Simulation
 from hushgrad.privacy.plan import Plan
 from hushgrad.training.examples import Subset
 
-FILE = "federation.json"
 _MOST_CLIENTS, _MOST_ROWS = 500, 20_000
 
 

@@ -148,6 +148,9 @@ class FederatedConfig(Config, Rules):
         values = {key: value for key, value in self.chosen().items() if key in Config.model_fields}
         column = None if self.unit == ROW else self.unit
         values["unit"] = self.client if self.unit_is_client else column
+        if values["unit"] is None and self.unit != ROW and self.granularity == "dialogue":
+            # Not for the guarantee: a dialogue's rows stay together in the split and the deal.
+            values["unit"] = self.dialogue
         if self.client is not None and self.ignore:
             # The split needs the column. No model reads it in any case.
             values["ignore"] = [name for name in self.ignore if not same_unit(name, self.client)]

@@ -2,12 +2,11 @@
 
 import secrets
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from hushgrad.data.rows import Rows
@@ -15,29 +14,21 @@ from hushgrad.data.splits import Splits, load_splits
 from hushgrad.errors import InputError, PrivacyWarning
 from hushgrad.federated import dealing
 from hushgrad.federated.allowance import Allowance, Allowances
-from hushgrad.federated.client import Client
-from hushgrad.federated.config import FederatedConfig, require_clients, require_sound
+from hushgrad.federated.config import ROW, FederatedConfig, require_clients, require_sound
 from hushgrad.federated.dealing import Deal
 from hushgrad.federated.server import plan_rounds
+from hushgrad.federated.terms import ready, settle, site_client
 from hushgrad.privacy.plan import Plan, default_delta
-from hushgrad.runs import lineage, published
+from hushgrad.runs import dialogues, lineage, published
 from hushgrad.runs.federation import ClientPlan, Federation
-from hushgrad.runs.planning import Job, _start_from
-from hushgrad.runs.record import Record, Reserved, anchored
-from hushgrad.runs.regulariser import training_loss
-from hushgrad.tasks import estimates
+from hushgrad.runs.planning import _COLUMNS, Job, _located, _start_from
+from hushgrad.runs.record import Record, Reserved
 from hushgrad.tasks.base import Task
+from hushgrad.tasks.generation import Generative
 from hushgrad.tasks.registry import design_task, restore_task, stored_spec
-from hushgrad.training.examples import Examples
 from hushgrad.training.world import find_device
 
-# The size of a client, for choosing defaults where no client's data is at hand.
-_USUAL_UNITS = 1000
-_IN_PLACE_OF = {
-    estimates.TARGET_SCALE.name: "Declare the label's range, as in --ranges price=0:5000.",
-    estimates.CLASS_WEIGHTS.name: "Declare the weights, as in --class-weights yes=10.",
-    estimates.CALIBRATION.name: "Drop --recalibrate.",
-}
+__all__ = ["FederatedJob", "deployed_job", "new_job", "resumed_job", "settle", "site_client"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +38,30 @@ class FederatedJob(Job):
     rules: FederatedConfig
     federation: Federation
     deal: Deal | None
+
+    @classmethod
+    def of(
+        cls,
+        rules: FederatedConfig,
+        record: Record,
+        task: Task,
+        splits: Splits,
+        deal: Deal | None,
+        start: dict[str, Tensor] | None = None,
+    ) -> "FederatedJob":
+        assert record.federation is not None
+        # A dialogue's rows may lie at several clients, so no one ledger gives it an ε to state.
+        config = rules.plain().model_copy(update={"granularity": None})
+        return cls(
+            config,
+            record,
+            task,
+            splits,
+            start,
+            rules=rules,
+            federation=record.federation,
+            deal=deal,
+        )
 
     @cached_property
     def allowances(self) -> Allowances | None:
@@ -67,7 +82,9 @@ class FederatedJob(Job):
         notes = [f"Task: {self.task.title()}. Rows here: {sizes or 'none'}."]
         if self.deal is not None:
             notes += [*self.task.notes(self.splits.whole), self.deal.describe()]
-        work = f"{steps:,} rounds of {rules.participation * clients:,.4g} clients on average"
+        work = (
+            f"{steps:,} rounds of {round(rules.participation * clients, 2):,g} clients on average"
+        )
         said = record.outline(steps)
         if rules.level == "none":
             return [*notes, f"Plan: no privacy; {work}."]
@@ -90,82 +107,15 @@ class FederatedJob(Job):
         return notes
 
 
-def settle(
-    config: FederatedConfig, task: Task, units: int | None = None, *, pooled: bool = False
-) -> FederatedConfig:
-    """The config with every default filled in, for clients of about `units` units each.
-
-    `pooled` says that all their data is at hand, as in a simulation.
-    """
-    chosen, units = config.chosen(), units or _USUAL_UNITS
-    general: dict[str, Any] = {"recalibrate": False, "eval_every": max(1, config.rounds // 100)}
-    if config.level == "unit":
-        passes = config.local_epochs * (config.client_rounds or config.expected_rounds)
-        suited = task.defaults(units, {"epochs": passes, **chosen})
-        taken = ("batch_size", "max_norm", "optimizer", "lr", "momentum")
-        general["delta"] = default_delta(units)
-    else:
-        # Within a round, such a client trains as it would without privacy.
-        suited = task.defaults(
-            units, {"batch_size": config.batch_size, **chosen, "no_privacy": True}
-        )
-        taken = ("batch_size", "optimizer", "lr", "momentum")
-        suited["batch_size"] = config.batch_size
-    general |= {"batch_size": config.batch_size, "max_norm": config.max_norm}
-    settled = FederatedConfig(
-        **{**general, **{k: suited[k] for k in taken if k in suited}, **chosen}
-    )
-    if not (pooled and config.no_privacy) and (needs := task.needs(settled.plain())):
-        raise InputError(
-            f"{needs[0].purpose} would have to be learnt from all the clients' data together, "
-            f"outside their updates. {_IN_PLACE_OF[needs[0].name]}"
-        )
-    return anchored(settled)
-
-
-def _ready(task: Task, config: FederatedConfig) -> Task:
-    if config.adversarial_radius is not None:
-        task = task.for_attack()
-        training_loss(task, config)
-    task.estimates = task.declared(config)
-    return task
-
-
-def examples_of(task: Task, rows: Rows, config: FederatedConfig) -> Examples:
-    """These rows as a client trains on them. Its own id is no unit inside it."""
-    rows = task.arrange(rows)
-    dataset = task.dataset(rows)
-    units = None if config.unit_is_client else rows.unit_index
-    return Examples(dataset, task.collate, units, task.lengths(dataset))
-
-
-def site_client(
-    config: FederatedConfig,
-    task: Task,
-    rows: Rows,
-    *,
-    number: int = 0,
-    allowance: Allowance | None = None,
-) -> Client:
-    """The client of a site with these rows. `config` must be settled."""
-    require_sound(config)
-    task = _ready(task, config)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.seed)
-        model = task.build().to(find_device(config.device)).train()
-    examples = examples_of(task, rows, config)
-    examples = examples.weighted(task.row_weights(examples.dataset))
-    loss = training_loss(task, config)
-    return Client(model, loss, examples, config, number=number, allowance=allowance)
-
-
 def new_job(config: FederatedConfig) -> FederatedJob:
     """A simulation."""
     require_sound(config)
     require_clients(config)
     find_device(config.device)
     config, task, start = _starting_point(config)
-    splits = _load(config)
+    config, splits = _first_load(config, task)
+    if isinstance(task, Generative):
+        task.use(**config.model_dump(include={"beams", "test_limit", "granularity", "dialogue"}))
     task = task or design_task(dealing.readable(splits.whole, config), config.plain())
     task.check(splits.parts(), "test" in splits.index)
     deal = dealing.deal(splits, task, config)
@@ -173,7 +123,7 @@ def new_job(config: FederatedConfig) -> FederatedJob:
         config = config.model_copy(update={"delta": default_delta(splits.train.unit_count)})
     config = settle(config, task, round(float(deal.sizes.mean())), pooled=True)
     kinds = Allowances.make(config, deal.sizes.tolist()).kinds if config.level == "unit" else []
-    return _job(config, _ready(task, config), splits, start, deal, deal.holdings.count, kinds)
+    return _job(config, ready(task, config), splits, start, deal, deal.holdings.count, kinds)
 
 
 def deployed_job(
@@ -190,33 +140,44 @@ def deployed_job(
         raise InputError("--validation needs data of the coordinator's own. Name its file.")
     config, earlier, start = _starting_point(config)
     config = settle(config.model_copy(update={"clients": clients}), earlier or task)
-    return _job(config, _ready(earlier or task, config), _apart(held_out), start, None, clients, [])
+    return _job(config, ready(earlier or task, config), _apart(held_out), start, None, clients, [])
 
 
 def resumed_job(
     config: FederatedConfig, record: Record, held_out: Mapping[str, Rows] | None = None
 ) -> FederatedJob:
     """`held_out` is given for a run at real sites."""
-    assert record.federation is not None
-    rules = record.continued_by(config)
     task = restore_task(record.task, record.spec, trust_code=config.trust_code or config.model)
+    rules = record.continued_by(_located(config, task))
     task = task if rules.adversarial_radius is None else task.for_attack()
-    splits = _load(rules) if held_out is None else _apart(held_out)
+    with _reading(rules):
+        splits = load_splits(rules.plain(), rules.seed) if held_out is None else _apart(held_out)
     record.require_data(_fingerprints(splits))
     deal = dealing.deal(splits, task, rules) if held_out is None else None
-    return FederatedJob(
-        rules.plain(), record, task, splits, rules=rules, federation=record.federation, deal=deal
-    )
+    return FederatedJob.of(rules, record, task, splits, deal)
 
 
-def _load(config: FederatedConfig) -> Splits:
-    if config.data is None:
-        raise InputError("Name the data to train on: hushgrad federate DATA --out RUN ...")
+@contextmanager
+def _reading(config: FederatedConfig) -> Iterator[None]:
     with warnings.catch_warnings():
         # That ids repeat, in the clients' column above all, matters only if rows are protected.
         if config.level != "unit":
             warnings.filterwarnings("ignore", ".* looks like an id", PrivacyWarning)
-        return load_splits(config.plain(), config.seed)
+        yield
+
+
+def _first_load(config: FederatedConfig, task: Task | None) -> tuple[FederatedConfig, Splits]:
+    """The data, and the config with what a task that writes text makes of its dialogues."""
+    if config.data is None:
+        raise InputError("Name the data to train on: hushgrad federate DATA --out RUN ...")
+    with _reading(config):
+        found, splits = dialogues.load(config.plain(), task)
+        if config.unit == ROW and found.unit is not None:
+            if config.granularity is not None:
+                raise InputError("--unit row protects sentences. Drop --granularity dialogue.")
+            return _first_load(config.model_copy(update={"granularity": "sentence"}), task)
+    about = found.model_dump(include={"granularity", "dialogue"}, exclude_none=True)
+    return config.model_copy(update=about), splits
 
 
 def _apart(held_out: Mapping[str, Rows]) -> Splits:
@@ -241,7 +202,7 @@ def _starting_point(
     # What it inherits depends on who the clients are, and is worked out once that is known.
     unchecked = config.plain().model_copy(update={"no_privacy": True})
     named, task, start, _ = _start_from(unchecked, config.init_from)
-    columns = named.model_dump(include={"input", "label"}, exclude_unset=True)
+    columns = named.model_dump(include={*_COLUMNS}, exclude_unset=True)
     return FederatedConfig(**{**columns, **config.chosen()}), task, start
 
 
@@ -301,9 +262,7 @@ def _job(
         units={name: rows.unit_count for name, rows in parts.items()},
         federation=federation,
     )
-    return FederatedJob(
-        record.config, record, task, splits, start, rules=config, federation=federation, deal=deal
-    )
+    return FederatedJob.of(config, record, task, splits, deal, start)
 
 
 def _dearest(kinds: list[Allowance], earlier: list[lineage.Ancestor]) -> Plan:

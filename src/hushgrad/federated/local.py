@@ -2,6 +2,7 @@
 
 import math
 from fractions import Fraction
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,12 @@ def secret_random(stream: Stream) -> np.random.Generator:
     return np.random.default_rng(int.from_bytes(stream.read(16).data))
 
 
+@lru_cache(maxsize=256)
+def _steps(epochs: float, each_pass: int) -> int:
+    # As the decimal that was typed: 1.1 * 10 is above 11 in floats.
+    return math.ceil(Fraction(str(epochs)) * each_pass)
+
+
 def course(
     examples: Examples, rules: Rules, round: int, client: int, stream: Stream | None
 ) -> list[Step]:
@@ -39,7 +46,7 @@ def course(
     """
     units = Units(examples.units, len(examples.dataset), rules.rows_per_unit)
     size, each_pass = rules.batch_size, math.ceil(units.count / rules.batch_size)
-    count = rules.local_steps or math.ceil(Fraction(str(rules.local_epochs)) * each_pass)
+    count = rules.local_steps or _steps(rules.local_epochs, each_pass)
     passes = math.ceil(count / each_pass)
     weights = np.ones(len(examples.dataset)) if examples.weights is None else examples.weights
     if units.of_row is not None:

@@ -16,10 +16,13 @@ from hushgrad.federated.config import FederatedConfig
 from hushgrad.federated.jobs import FederatedJob
 from hushgrad.federated.server import Round, Server
 from hushgrad.federated.simulation import Simulation, part_of
+from hushgrad.federated.terms import examples_of
 from hushgrad.federated.updates import Transport
 from hushgrad.runs import files
 from hushgrad.runs.dry import _columns
+from hushgrad.runs.federation import FINDINGS
 from hushgrad.runs.folder import RunFolder
+from hushgrad.runs.frozen import Frozen
 from hushgrad.runs.record import Record
 from hushgrad.runs.train import (
     Finished,
@@ -184,7 +187,7 @@ def _carry_out(
         return _with_totals(_stored_result(folder), folder) if world.leads else None
     task, record, model = job.task, job.record, job.model()
     state = _read_checkpoint(folder, record, world) if begun else None
-    pool = None if job.deal is None else _pool(job)
+    pool = None if job.deal is None else examples_of(task, job.splits.train, job.rules)
     if pool is not None and state is None and world.leads:
         _estimate(job, model, pool, after_training=False)
     known = _listed(task) if state is None else state["estimates"]
@@ -198,40 +201,36 @@ def _carry_out(
     assert transport is not None
     server = Server(model, transport, job.rules, job.federation.clients, job.plan, world)
     trainer = _Rounds(job, model, server, watched, world)
+    frozen = Frozen(model, left_out=task.reopens)
+
+    def stored(state: Mapping[str, Any]) -> dict[str, Any]:
+        return _charged(job, frozen.slim(state))
+
     if state is not None:
-        trainer.load_state_dict(state)
+        trainer.load_state_dict(frozen.restored(state))
     elif world.leads:
         if folder.holds_run():
             progress.note("Replacing a run. If it was seen or shared, its ε is still spent.")
-        first = _charged(job, trainer.state_dict())
-        folder.begin(record, job.splits.index, first, job.config.overwrite)
+        folder.begin(record, job.splits.index, stored(trainer.state_dict()), job.config.overwrite)
     _announce(progress, job, trainer)
     if started is not None:
         started(model)
-    trainer.run(lambda state: folder.save(record, _charged(job, state)), progress)
+    trainer.run(lambda state: folder.save(record, stored(state)), progress)
     if not world.leads:
         return None
     if not trainer.history:
         raise RunError("No client has any budget left, so no round was played.")
     entry = trainer.finish()
     if pool is not None and _estimate(job, model, pool, after_training=True):
-        folder.save(record, _charged(job, trainer.state_dict()))
+        folder.save(record, stored(trainer.state_dict()))
     found: dict[str, Any] = {"run": record.id, "totals": server.totals}
     if job.deal is not None and isinstance(transport, Simulation):
         found |= census.take(job, job.deal, transport, model)
-    files.write_json(folder.private / census.FILE, "federation", found)
+    files.write_json(folder.private / FINDINGS, "federation", found)
     result = _publish(folder, job, model, trainer, {"train": entry.get("test", {}), **entry})
     if finished is not None and job.parts():
         finished(folder, task, model, job.parts())
     return _with_totals(result, folder)
-
-
-def _pool(job: FederatedJob) -> Examples:
-    """All the training rows, one item for each."""
-    task, rows = job.task, job.splits.train
-    dataset = task.dataset(rows)
-    units = None if job.rules.unit_is_client else rows.unit_index
-    return Examples(dataset, task.collate, units, task.lengths(dataset))
 
 
 def _simulation(job: FederatedJob, model: nn.Module, pool: Examples, world: World) -> Simulation:
@@ -245,7 +244,7 @@ def _simulation(job: FederatedJob, model: nn.Module, pool: Examples, world: Worl
 
     def examples(own: Index) -> Examples:
         # Rows are joined into examples within a client, never across two.
-        return part_of(pool, own) if as_read else jobs.examples_of(task, rows.take(own), rules)
+        return part_of(pool, own) if as_read else examples_of(task, rows.take(own), rules)
 
     return Simulation(model, job.loss(), job.deal.holdings, examples, rules, job.allowances, world)
 
@@ -263,7 +262,7 @@ def _announce(progress: Progress, job: FederatedJob, trainer: _Rounds) -> None:
 
 
 def _with_totals(result: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
-    totals = files.read_json(folder.private / census.FILE, "federation")["totals"]
+    totals = files.read_json(folder.private / FINDINGS, "federation")["totals"]
     return {**result, **{key: totals[key] for key in ("bytes_down", "bytes_up", "rejected")}}
 
 

@@ -5,7 +5,6 @@ docs/federated.md has the privacy argument.
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -162,7 +161,7 @@ class Server:
 
     def _check(self, update: Update, weights: Weights) -> Stack | None:
         weight = update.weight if self._rules.by_size else 1
-        usable = isinstance(weight, Real) and 1 / _MOST_WEIGHT <= float(weight) <= _MOST_WEIGHT
+        usable = isinstance(weight, int | float) and 1 / _MOST_WEIGHT <= weight <= _MOST_WEIGHT
         if not (usable and fits(update.change, weights)):
             return None
         blocks = {

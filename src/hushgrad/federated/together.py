@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from hushgrad.clipping.batches import Batch, LossFn, map_leaves, trainable
-from hushgrad.clipping.blocks import Block, DenseBlock, FactoredBlock
+from hushgrad.clipping.batches import Batch, Index, LossFn, map_leaves, trainable
+from hushgrad.clipping.blocks import Block, DenseBlock, FactoredBlock, Grams, squared_norms
 from hushgrad.clipping.pieces import Outer
 from hushgrad.clipping.stages import require_row_losses
 from hushgrad.clipping.state import Snapshot
@@ -30,8 +30,8 @@ from hushgrad.training.examples import move
 from hushgrad.training.tensor_rows import TensorRows
 from hushgrad.training.updates import make_optimizer
 
-# The values that a group may hold, so that on a CPU it stays in the cache.
-_ROOM = {"cpu": 1 << 21}
+# The values that a group may hold. On a CPU, more would fall out of the cache.
+_ROOM = {"cpu": 1 << 23}
 _ROOM_ELSEWHERE = 1 << 27
 # Past these many stacked values for each client, one by one is as fast on a CPU.
 _MOST_STACKED = 1 << 16
@@ -120,9 +120,22 @@ class _Factors:
     def close(self, slopes: Tensor) -> None:
         self.slopes[: len(slopes), self._now] = slopes
 
-    def block(self, shares: NDArray[np.float64]) -> Block:
+    def block(self, shares: NDArray[np.float64], clipped: bool) -> Block:
         scale = torch.from_numpy(shares[:, self.step_of_row]).to(self.weight)
-        return FactoredBlock(Outer(self.slopes.mul_(scale[..., None]), self.inputs), None)
+        outer = Outer(self.slopes.mul_(scale[..., None]), self.inputs)
+        return FactoredBlock(outer, None) if clipped else _Unclipped(outer)
+
+
+class _Unclipped(FactoredBlock):
+    """Its norm has only to show that it is finite, for which a quick upper bound will do."""
+
+    def __init__(self, outer: Outer) -> None:
+        super().__init__(outer, None)
+        self._factors = outer.left, outer.right
+
+    def squares(self, grams: Grams) -> Tensor:
+        left, right = (squared_norms(factor.flatten(1)) for factor in self._factors)
+        return left * right
 
 
 def _shares(rules: Rules, rate: float, steps: int) -> NDArray[np.float64]:
@@ -211,7 +224,7 @@ class Together:
             for name, param in self._params.items()
             if name not in factors
         }
-        stacks = {name: values.detach().requires_grad_() for name, values in whole.items()}
+        stacks = {name: values.detach() for name, values in whole.items()}
         # Each of the optimizers treats every value apart, so one serves all the clients.
         optimizer = make_optimizer([*stacks.values(), torch.empty(0)], rules)
         optimizer.param_groups[0]["lr"] = rate
@@ -223,20 +236,22 @@ class Together:
                 # A short batch is filled with a row of the client's own, which counts for nothing.
                 rows[at], counts[at, : len(step.rows)] = step.rows[0], step.weights
                 rows[at, : len(step.rows)] = step.rows
-                if len(step.rows) < width and not checked:
-                    checked = self._require_rows_apart(rows[at], len(step.rows))
+            if not checked and any(len(step.rows) < width for step in steps):
+                self._require_rows_apart(max((step.rows for step in steps), key=len))
+                checked = True
             opened = {
                 n: each.open(len(steps), width, shares[number]) for n, each in factors.items()
             }
-            losses = self._losses(rows, stacks, factors, opened)
-            wanted = [*stacks.values(), *(each[0] for each in opened.values())]
+            leaves = {name: stack.detach().requires_grad_() for name, stack in stacks.items()}
+            losses = self._losses(rows, leaves, factors, opened)
+            wanted = [*leaves.values(), *(each[0] for each in opened.values())]
             seeds = torch.from_numpy(counts).to(losses)
             own = list(self._params.values())
             grads = iter(torch.autograd.grad(losses, [*wanted, *own], seeds, allow_unused=True))
             for name, stack in stacks.items():
                 stack.grad = grad = next(grads)
                 if grad is not None and (proximal := rules.tuned("proximal")):
-                    stack.grad = grad.add(stack.detach() - weights[name], alpha=proximal)
+                    stack.grad = grad.add(stack - weights[name], alpha=proximal)
             for name, each in factors.items():
                 if (grad := next(grads)) is None:
                     raise _Rethink(name)
@@ -246,7 +261,7 @@ class Together:
             optimizer.step()
         last = shares[[len(each) for each in courses]]
         return {
-            name: factors[name].block(last)
+            name: factors[name].block(last, rules.level == "client")
             if name in factors
             else DenseBlock(whole[name].sub_(weights[name]).reshape(clients, -1))
             for name in self._params
@@ -254,7 +269,7 @@ class Together:
 
     def _losses(
         self,
-        rows: NDArray[np.int64],
+        rows: Index,
         stacks: Weights,
         factors: dict[str, _Factors],
         opened: dict[str, tuple[Tensor, ...]],
@@ -275,22 +290,19 @@ class Together:
         randomness = "different" if self._rules.level == "client" else "error"
         return torch.vmap(one, randomness=randomness)(stacks, opened, batch)
 
-    def _require_rows_apart(self, padded: NDArray[np.int64], real: int) -> bool:
+    def _require_rows_apart(self, rows: Index) -> None:
         """Padding is harmless only if a row's loss does not depend on the rest of its batch."""
-        modes = {module: module.training for module in self._model.modules()}
+        modes, half = {each: each.training for each in self._model.modules()}, len(rows) // 2
         try:
             with torch.no_grad():
                 self._model.eval()
-                batches = (
-                    move(self._pool.take(at), self._device) for at in (padded, padded[:real])
-                )
-                first, second = (self._loss_fn(self._model, batch)[:real] for batch in batches)
+                batches = (move(self._pool.take(at), self._device) for at in (rows, rows[:half]))
+                first, second = (self._loss_fn(self._model, batch)[:half] for batch in batches)
         finally:
             for module, training in modes.items():
                 module.training = training
         if not torch.allclose(first, second, rtol=1e-4, atol=1e-6, equal_nan=True):
             raise Unbatchable("a row's loss depends on the rest of its batch")
-        return True
 
 
 def _keep_first(count: int, optimizer: torch.optim.Optimizer, stacks: list[Tensor]) -> None:

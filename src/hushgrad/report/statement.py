@@ -18,6 +18,8 @@ def promise(statement: Mapping[str, Any]) -> str | None:
     if statement["epsilon"] is None:
         return None
     who = "one row" if statement.get("unit_column") is None else "one unit"
+    if statement.get("federation", {}).get("level") == "client":
+        who = "one client"
     return meaning(statement["epsilon"], statement["delta"], who)
 
 
@@ -25,12 +27,14 @@ def statement_page(model: Path) -> tuple[bytes, dict[str, Any]]:
     """The page and its statement, once the weights match their hashes and ε matches its ledger."""
     said, path = published.verify(model), model / published.STATEMENT
     try:
-        ledger = None if said["epsilon"] is None else Ledger.from_dict(said["ledger"])
+        at_sites = said["ledger"] is None and said.get("client_ledgers") == []
+        ledger = None if said["epsilon"] is None or at_sites else Ledger.from_dict(said["ledger"])
         if ledger is not None and not ledger.events:
             raise files.damaged(path, "has an empty ledger")
-        # The slack is for another release of the accountant.
-        if ledger and ledger.epsilon(said["delta"], said["accountant"]) > said["epsilon"] * 1.001:
-            raise files.damaged(path, "states a smaller ε than its ledger gives")
+        for each in [ledger, *map(Ledger.from_dict, said.get("client_ledgers", []))]:
+            # The slack is for another release of the accountant.
+            if each and each.epsilon(said["delta"], said["accountant"]) > said["epsilon"] * 1.001:
+                raise files.damaged(path, "states a smaller ε than its ledger gives")
         return render("statement.html", said=said, promise=promise(said), ledger=ledger), said
     except (InputError, KeyError, TypeError, ValueError, jinja2.UndefinedError):
         raise files.damaged(path, "lacks something that hushgrad wrote") from None

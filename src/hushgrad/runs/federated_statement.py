@@ -34,17 +34,22 @@ def changes(
     return {**found, "trusted": trusted}
 
 
+def unsampled(known: Sequence[Mapping[str, Any]]) -> str:
+    usual, every = known[0], known[-1]
+    return (
+        f"{usual['epsilon']:g} for a client that joined {usual['rounds']:,} of the "
+        f"{every['rounds']:,} rounds"
+    ) + f", and {every['epsilon']:g} for one that joined them all" * (len(known) > 1)
+
+
 def _of_clients(
     federation: Federation, plan: ClientPlan, central: Mapping[str, Any]
 ) -> dict[str, Any]:
-    usual, every = federation.expected_rounds, plan.steps
-    known = {rounds: plan.unsampled_epsilon(rounds) for rounds in sorted({1, usual, every})}
-    gaps = []
+    known, gaps = plan.without_sampling(federation.expected_rounds), []
     if plan.sample_rate < 1:
         gaps.append(
             "Anyone who learns which clients were drawn, as by watching the network. Against "
-            f"them, this run's ε is {known[usual]:g} for a client that joined {usual:,} of the "
-            f"{every:,} rounds, and {known[every]:g} for one that joined them all."
+            f"them, this run's ε is {unsampled(known)}."
         )
     if federation.deal is not None and not federation.deployed:
         gaps.append(
@@ -54,7 +59,7 @@ def _of_clients(
     return {
         "guarantee": f"These weights are ({central['epsilon']:g}, {plan.delta:g})-differentially "
         "private for adding or removing one client, with all its data.",
-        "without_sampling": [{"rounds": rounds, "epsilon": e} for rounds, e in known.items()],
+        "without_sampling": known,
         "public": ["The number of clients.", *central["public"][1:]],
         "not_covered": [*gaps, *central["not_covered"]],
         "trusted": "The server. It sees each client's update before the noise is added, and must "

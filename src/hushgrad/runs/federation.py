@@ -10,6 +10,8 @@ from hushgrad.privacy.ledger import Event, Ledger
 from hushgrad.privacy.plan import Plan, default_delta
 from hushgrad.training.settings import PrivacySettings
 
+# In private/: what the report shows of the clients.
+FINDINGS = "federation.json"
 # Who is protected: nobody; whole clients, by the server; or the units in each client, by it.
 Level = Literal["none", "client", "unit"]
 
@@ -64,10 +66,13 @@ class ClientPlan(Plan):
         """The fixed divisor."""
         return self.participation * self.units
 
-    def unsampled_epsilon(self, rounds: int) -> float:
-        """ε against someone who knows which rounds a client joined, if there were so many."""
-        event = Event(noise_multiplier=self.noise_multiplier, count=rounds)
-        return Ledger((event,)).epsilon(self.delta, self.accountant)
+    def without_sampling(self, usual: int) -> list[dict[str, Any]]:
+        """ε against someone who knows which rounds a client joined: the usual number, or all."""
+        found = []
+        for rounds in (usual, self.steps):
+            ledger = Ledger((Event(noise_multiplier=self.noise_multiplier, count=rounds),))
+            found.append({"rounds": rounds, "epsilon": ledger.epsilon(self.delta, self.accountant)})
+        return found[usual == self.steps :]
 
 
 class Federation(BaseModel):

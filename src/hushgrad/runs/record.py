@@ -147,10 +147,7 @@ class Record(BaseModel):
         if isinstance(plan, ClientPlan):
             rounds = federation.expected_rounds
             found["train_units"] = plan.units
-            found["without_sampling"] = {
-                "rounds": rounds,
-                "epsilon": plan.unsampled_epsilon(rounds),
-            }
+            found["without_sampling"] = plan.without_sampling(rounds)
         if (epsilon := self.site_epsilon) is not None:
             found |= self.config.model_dump(include={"delta", "noise_multiplier", "accountant"})
             found |= {"epsilon": epsilon, "run_epsilon": epsilon}

@@ -1,0 +1,96 @@
+"""The terms of a run, which a site accepts: its config with every default filled in."""
+
+from typing import Any
+
+import torch
+
+from hushgrad.data.rows import Rows
+from hushgrad.errors import InputError
+from hushgrad.federated.allowance import Allowance
+from hushgrad.federated.client import Client
+from hushgrad.federated.config import FederatedConfig, require_sound
+from hushgrad.privacy.plan import default_delta
+from hushgrad.runs.planning import _located
+from hushgrad.runs.record import anchored
+from hushgrad.runs.regulariser import training_loss
+from hushgrad.tasks import estimates
+from hushgrad.tasks.base import Task
+from hushgrad.training.examples import Examples
+from hushgrad.training.world import find_device
+
+# The size of a client, for choosing defaults where no client's data is at hand.
+_USUAL_UNITS = 1000
+_IN_PLACE_OF = {
+    estimates.TARGET_SCALE.name: "Declare the label's range, as in --ranges price=0:5000.",
+    estimates.CLASS_WEIGHTS.name: "Declare the weights, as in --class-weights yes=10.",
+    estimates.CALIBRATION.name: "Drop --recalibrate.",
+}
+
+
+def settle(
+    config: FederatedConfig, task: Task, units: int | None = None, *, pooled: bool = False
+) -> FederatedConfig:
+    """The config with every default filled in, for clients of about `units` units each.
+
+    `pooled` says that all their data is at hand, as in a simulation.
+    """
+    chosen, units = config.chosen(), units or _USUAL_UNITS
+    general: dict[str, Any] = {"recalibrate": False, "eval_every": max(1, config.rounds // 100)}
+    if config.level == "unit":
+        passes = config.local_epochs * (config.client_rounds or config.expected_rounds)
+        suited = task.defaults(units, {"epochs": passes, **chosen})
+        taken = ("batch_size", "max_norm", "optimizer", "lr", "momentum")
+        general["delta"] = default_delta(units)
+    else:
+        # Within a round, such a client trains as it would without privacy.
+        suited = task.defaults(
+            units, {"batch_size": config.batch_size, **chosen, "no_privacy": True}
+        )
+        taken = ("batch_size", "optimizer", "lr", "momentum")
+        suited["batch_size"] = config.batch_size
+    general |= {"batch_size": config.batch_size, "max_norm": config.max_norm}
+    settled = FederatedConfig(
+        **{**general, **{k: suited[k] for k in taken if k in suited}, **chosen}
+    )
+    if not (pooled and config.no_privacy) and (needs := task.needs(settled.plain())):
+        raise InputError(
+            f"{needs[0].purpose} would have to be learnt from all the clients' data together, "
+            f"outside their updates. {_IN_PLACE_OF[needs[0].name]}"
+        )
+    return _located(anchored(settled), task)
+
+
+def ready(task: Task, config: FederatedConfig) -> Task:
+    if config.adversarial_radius is not None:
+        task = task.for_attack()
+        training_loss(task, config)
+    task.estimates = task.declared(config)
+    return task
+
+
+def examples_of(task: Task, rows: Rows, config: FederatedConfig) -> Examples:
+    """These rows as a client trains on them. Its own id is no unit inside it."""
+    rows = task.arrange(rows)
+    dataset = task.dataset(rows)
+    units = None if config.unit_is_client else rows.unit_index
+    return Examples(dataset, task.collate, units, task.lengths(dataset))
+
+
+def site_client(
+    config: FederatedConfig,
+    task: Task,
+    rows: Rows,
+    *,
+    number: int = 0,
+    allowance: Allowance | None = None,
+) -> Client:
+    """The client of a site with these rows. `config` must be settled."""
+    require_sound(config)
+    task = ready(task, config)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.seed)
+        model = task.build().to(find_device(config.device)).train()
+    examples = examples_of(task, rows, config)
+    examples = examples.weighted(task.row_weights(examples.dataset))
+    loss = training_loss(task, config)
+    return Client(model, loss, examples, config, number=number, allowance=allowance)

@@ -26,10 +26,15 @@ def _possible(settings: DataSettings) -> bool:
     )
 
 
+def names_pretrained(model: str | None) -> bool:
+    return model not in (None, "gru", "lstm", "rnn", "mlp", "linear")
+
+
 def asked_for(settings: DataSettings) -> bool:
     """Whether a folder's only text file is meant as plain text, and not as one label's examples."""
-    pretrained = str(getattr(settings, "model", None)).startswith("hf:")
-    return _possible(settings) and (pretrained or settings.input is not None)
+    pretrained = names_pretrained(getattr(settings, "model", None))
+    chat = getattr(settings, "task", None) == "chat"
+    return _possible(settings) and bool(pretrained or chat or settings.input)
 
 
 def recognises(start: str, suffix: str, settings: DataSettings) -> bool:

@@ -8,6 +8,7 @@ from hushgrad.data.dialogues.details import invent, make_faker
 from tests.cli.helper import PLAIN, PRIVATE, contents, hushgrad, train
 from tests.report.conftest import browser  # noqa: F401 (a fixture)
 from tests.report.helper import ATTACK, table
+from tests.tasks.translators import dialogues, save_base
 
 
 def write(path, rows):
@@ -79,6 +80,16 @@ def test_a_classifiers_text_is_searched_and_its_epsilon_checked(mails, tmp_path)
     assert (test["canaries"], test["violated"]) == (100, False)
     page = (run / "private/report.html").read_text("utf-8")
     assert all(each in page for each in (*details["sentences"][1:], *test["sentences"]))
+
+
+def test_canaries_follow_a_translators_quick_path(tmp_path):
+    save_base("t5", tmp_path / "base")
+    flags = ["--source", "de", "--target", "en", "--model", tmp_path / "base", "--head-only"]
+    flags += ["--noise-multiplier", 1, "--accountant", "rdp", "--steps", 2, "--batch-size", 10]
+    flags += ["--holdout", 0.3, "--beams", 1, "--test-limit", 1]
+    train(write(tmp_path / "rows.jsonl", dialogues()), tmp_path / "run", *flags).json()
+    test = hushgrad("audit", tmp_path / "run", "--canaries", 400, "--json").json()["canaries"]
+    assert 0 < test["lower_bound"] < test["epsilon"]
 
 
 def test_what_cannot_be_checked_is_refused(mails, tmp_path):

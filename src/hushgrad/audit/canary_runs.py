@@ -34,9 +34,8 @@ def require_checkable(record: Record, canaries: int) -> Plan:
 def audit_run_canaries(job: Job, canaries: int, seed: int | None) -> dict[str, Any]:
     plan, config = require_checkable(job.record, canaries), job.config
     model, examples, loss = job.model(), job.examples(), job.loss()
-    if quick := job.shortcut(model, [examples.dataset]):
-        (first,), loss, _ = quick
-        examples = replace(first, units=examples.units)
+    if quick := job.shortcut(model, examples.dataset):
+        examples, loss = replace(quick.examples, units=examples.units), quick.loss
     device, dataset = next(model.parameters()).device, examples.dataset
     whole = isinstance(dataset, TensorRows)
     reduced = config.precision == "bfloat16"

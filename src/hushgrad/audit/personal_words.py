@@ -49,4 +49,4 @@ def _verdict(gap: Sequence[float] | None) -> str:
     span = f"the gap's 95% interval is {100 * gap[0]:+.0f} to {100 * gap[1]:+.0f} points"
     if gap[0] > 0:
         return f"{span}, so it remembers details that it was trained on"
-    return f"{span}, so this test finds no memory of them, though it may miss a little"
+    return f"{span}, so this test finds no memory of them, but cannot rule it out"

@@ -17,6 +17,7 @@ def rows_of(tmp_path, text, name="a.txt", **settings):
     ("text", "expected"),
     [
         ('One, "two\r\nthree  \r\n\r\n \r\nFour, five\r\n', ['One, "two\nthree', "Four, five"]),
+        ("Some text here\nMore text here\n", ["Some text here", "More text here"]),
         ("\nWell, yes\nWell, no\nTRUE\n\n", ["Well, yes", "Well, no", "TRUE"]),
     ],
 )
@@ -26,6 +27,7 @@ def test_a_row_is_a_paragraph_or_else_a_line(tmp_path, text, expected):
 
 def test_a_table_named_txt_is_still_a_table(tmp_path):
     assert rows_of(tmp_path, "word,label\nhi,a\n") == {"word": ["hi"], "label": ["a"]}
+    assert rows_of(tmp_path, "word label\nhi a\n") == {"word": ["hi"], "label": ["a"]}
     assert rows_of(tmp_path, "a\tb\nx\ty\n") == {"a": ["x"], "b": ["y"]}
     assert rows_of(tmp_path, "a,b\nx,y\n", label="b") == {"a": ["x"], "b": ["y"]}
 

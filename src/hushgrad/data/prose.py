@@ -18,7 +18,9 @@ _SPEAKER = re.compile(r"([^:\n]{1,60}):(?:\n|$)")
 
 def _possible(settings: DataSettings) -> bool:
     """Whether the settings leave room for data with no columns."""
-    named = (settings.input or "text", settings.unit or "speaker")
+    # Data to evaluate on need not have the run's unit.
+    unit = None if settings.unlabelled else settings.unit
+    named = (settings.input or "text", unit or "speaker")
     return (
         (settings.label, settings.columns, settings.verbatim) == (None, None, False)
         and getattr(settings, "target", None) is None
@@ -46,9 +48,9 @@ def recognises(start: str, suffix: str, settings: DataSettings) -> bool:
     if not head or (len(tabs) == 1 and tabs != {0}):
         return False
     cells = (cell.strip('" ') for line in head for cell in re.split(r"[,;\t|]", line))
-    cells_of_first = head[0].split() if len(head[0].split()) < 4 else []
-    names = {headers.key(cell) for cell in (*cells, *cells_of_first)}
-    return not names & {"label", "text", "messages"}
+    # Cells may be parted by spaces too, but then every row has as many.
+    spaced = len({len(line.split()) for line in head}) == 1 and "label" in head[0].lower().split()
+    return not (spaced or set(map(headers.key, cells)) & {"label", "text", "messages"})
 
 
 def read(content: Content, settings: DataSettings) -> Rows:

@@ -332,7 +332,7 @@ class Chat(Generative):
         else:
             for text in texts(rows, self._spec.input):
                 at = max(text.rfind(" ", 0, min(len(text) // 2, 500)), 0)
-                cases.append((text[:at], text[at : at + 500].strip(), *self.prompts([text[:at]])))
+                cases.append((text[:at], text[at : at + 500].strip(), self.prompts([text[:at]])[0]))
         written = self.write(model, [prompt for *_, prompt in cases])
         return [
             {"given": given, "wanted": wanted, "written": text}

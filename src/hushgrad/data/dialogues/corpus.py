@@ -57,7 +57,9 @@ def read_corpus(data: Sequence[str], options: Options, settings: DataSettings) -
     if rows.find("details"):
         _restore_details(turns, cells(rows, "details"))
     # BSD numbers its turns, and its samples are shuffled.
-    order = options.order or (rows.find("no") if rows.find(f"{sides[0].name}_sentence") else None)
+    order = options.order or (
+        rows.find("no") if sides[0].columns[0].endswith("_sentence") else None
+    )
     grouped: dict[str, list[Turn]] = {name: [] for name in ids}
     for row in _in_order(rows, order, settings):
         grouped[ids[row]].append(turns[row])

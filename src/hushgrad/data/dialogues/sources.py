@@ -67,7 +67,8 @@ def _unnested(rows: Rows, name: str, options: Options) -> Rows:
     """As in BSD, where a record is a dialogue with a list of turns."""
     table = rows.table or {}
     turns: list[dict[str, Any]] = []
-    owners, numbers = [], []
+    owners: list[int] = []
+    numbers: list[int] = []
     for row, text in enumerate(table[name]):
         try:
             found = json.loads(text or "")

@@ -1,0 +1,108 @@
+"""The terms of a run: all that a site is asked to do, as data. Nothing here imports torch."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from hushgrad.adversarial.settings import AdversarialSettings
+from hushgrad.errors import InputError
+from hushgrad.federated.config import NOT_FEDERATED, FederatedConfig, FederationSettings, require_sound
+from hushgrad.training.settings import LoopSettings, PrivacySettings
+
+# What each site says for itself: how its file is written, and how its machine works.
+OWN = ("encoding", "sheet", "columns", "decimal", "date_order", "device", "precision", "max_rows")
+# All that a coordinator may set. It holds no path and no permission; the model is in the spec.
+_SENT = {
+    *PrivacySettings.model_fields,
+    *LoopSettings.model_fields,
+    *AdversarialSettings.model_fields,
+    *FederationSettings.model_fields,
+    *("clients", "input", "label", "unit", "dialogue", "ignore", "label_suffix", "image_size"),
+    *("max_rows_per_unit", "class_weights", "ranges"),
+} - {*NOT_FEDERATED, "patience", "eval_every"}
+_MOST_SHOWN = 200
+
+
+class Terms(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    version: Literal[1]
+    task: str
+    spec: dict[str, Any]
+    settings: dict[str, Any]
+
+    @classmethod
+    def of(cls, config: FederatedConfig, task: str, spec: Mapping[str, Any]) -> Self:
+        settings = config.model_dump(mode="json", include=_SENT)
+        return cls(version=1, task=task, spec=json.loads(json.dumps(spec)), settings=settings)
+
+    @classmethod
+    def read(cls, sent: Any) -> Self:
+        """The terms that a coordinator sent, if they are whole and ask for nothing else."""
+        try:
+            terms = cls.model_validate(sent)
+            if terms.settings.keys() <= _SENT:
+                config = terms.config()
+                chosen = [config.epsilon, config.noise_multiplier, config.no_privacy]
+                if sum(map(bool, chosen)) == 1:
+                    require_sound(config)
+                    return terms
+        except (ValidationError, InputError):
+            pass
+        raise InputError(
+            "The coordinator's terms hold something that this release of hushgrad does not know or "
+            "allow, so nothing was sent. Install the same release on both sides."
+        )
+
+    def config(self, **own: Any) -> FederatedConfig:
+        return FederatedConfig(**{**self._changed(), **own})
+
+    def _changed(self) -> dict[str, Any]:
+        fields = FederatedConfig.model_fields
+        return {key: value for key, value in self.settings.items() if value != fields[key].default}
+
+    @property
+    def code(self) -> str:
+        """What a site accepts. It changes with any part of the terms."""
+        text = json.dumps(self.model_dump(), sort_keys=True)
+        return hashlib.sha256(text.encode()).digest()[:16].hex("-", 4)
+
+    def describe(self) -> list[str]:
+        config = self.config()
+        budget = (
+            f"ε = {config.epsilon:g}"
+            if config.epsilon
+            else f"noise {config.noise_multiplier or 0:g}"
+        ) + (f" at δ = {config.delta:g}" if config.delta else "")
+        privacy = {
+            "none": "none. The coordinator sees each update as it is, and the model has no ε.",
+            "client": f"{budget} for each site, in the model only. The coordinator sees each "
+            "update as it is, and is trusted to add the noise.",
+            "unit": f"{budget} for each {config.unit}. Each site adds its own noise.",
+        }
+        factory = self.spec.get("factory")
+        return [
+            f"Privacy: {privacy[config.level]}",
+            *(
+                [f"Code: the model is made by {factory}, as installed at each site."]
+                * bool(factory)
+            ),
+            f"Task: {self.task}; {_listed(self.spec)}",
+            f"Settings: {_listed({'rounds': config.rounds, **self._changed()})}",
+        ]
+
+
+def _listed(values: Mapping[str, Any]) -> str:
+    parts = []
+    for key, value in values.items():
+        if isinstance(value, list) and all(isinstance(v, dict) and "name" in v for v in value):
+            # A table's columns, which are what a site most needs to see.
+            text = json.dumps([each["name"] for each in value], ensure_ascii=False)
+        elif len(text := json.dumps(value, ensure_ascii=False)) > _MOST_SHOWN:
+            text = f"{text[:_MOST_SHOWN]}..."
+        if value not in (None, []):
+            parts.append(f"{key.replace('_', '-')} {text}")
+    return ", ".join(parts)

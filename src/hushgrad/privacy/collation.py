@@ -77,7 +77,7 @@ class Collator:
 
     def together(self, items: list[Any]) -> Batch:
         # Collators often pop keys or pad lists in place.
-        return self._collate_fn([_fresh(item) for item in items])
+        return self._collate_fn([fresh_copy(item) for item in items])
 
     def alone(self, item: Any) -> Batch | None:
         """The row as a batch of its own, or None if the collator drops it."""
@@ -133,7 +133,7 @@ class Collator:
         )
         if losses_agree is False:
             return False
-        seen = (_size(source.batch) // len(source), padded[0][0])
+        seen = (rough_size(source.batch) // len(source), padded[0][0])
         if seen[0] <= self._checked[0] and seen[1] <= self._checked[1]:
             return True
         chosen = [padded[0], *random.sample(padded[1:], min(len(padded), _PROBED_ROWS) - 1)]
@@ -151,7 +151,7 @@ class _Together:
 
     def __init__(self, collator: Collator, items: list[Any], thorough: bool) -> None:
         self.collator, self.items = collator, items
-        self._sizes = np.array([_size(item) for item in items], dtype=np.int64)
+        self._sizes = np.array([rough_size(item) for item in items], dtype=np.int64)
         self._groups: dict[bytes, Batch] = {}
         self.batch, self.padded = self._collate(np.arange(len(items)), thorough)
 
@@ -226,7 +226,7 @@ class _Stacks:
     def lengths(self) -> Index | None:
         if not self._kinds.any():
             return None
-        return np.array([_size(single) for single in self._singles], dtype=np.int64)
+        return np.array([rough_size(single) for single in self._singles], dtype=np.int64)
 
     def collate(self, rows: Index) -> list[tuple[Index, Batch]]:
         kinds = self._kinds[rows]
@@ -235,7 +235,7 @@ class _Stacks:
 
     def _stack(self, rows: Index) -> Batch:
         columns = zip(*(self._leaves[row] for row in rows), strict=True)
-        return map_leaves(lambda _: _join(next(columns)), self._singles[rows[0]])
+        return map_leaves(lambda _: join_rows(next(columns)), self._singles[rows[0]])
 
 
 class _Apart(_Stacks):
@@ -283,27 +283,27 @@ def _rows(batch: Batch, or_none: bool = False) -> int | None:
         raise
 
 
-def _fresh(item: Any) -> Any:
-    """A copy of the item's dicts and lists. This and `_size` run for every row of every draw."""
+def fresh_copy(item: Any) -> Any:
+    """A copy of the item's dicts and lists. This and `rough_size` run for every drawn row."""
     kind = type(item)
     if kind is dict:
-        return {k: v if type(v) in _SHARED else _fresh(v) for k, v in item.items()}
+        return {k: v if type(v) in _SHARED else fresh_copy(v) for k, v in item.items()}
     if kind is list and item and type(item[0]) in (int, float):
         return item.copy()
     if kind is list or kind is tuple:
-        return kind([v if type(v) in _SHARED else _fresh(v) for v in item])
+        return kind([v if type(v) in _SHARED else fresh_copy(v) for v in item])
     if isinstance(item, MutableMapping):
         changed = copy_mapping(item)
-        changed.update(_fresh(dict(item)))
+        changed.update(fresh_copy(dict(item)))
         return changed
     return item
 
 
-def _size(item: Any) -> int:
+def rough_size(item: Any) -> int:
     """Roughly how many values it holds."""
     kind = type(item)
     if kind is dict:
-        return sum(map(_size, item.values()))
+        return sum(map(rough_size, item.values()))
     if kind is int or kind is float:
         return 1
     if kind is np.ndarray:
@@ -313,8 +313,8 @@ def _size(item: Any) -> int:
     if kind is str or kind is bytes or (kind is list and item and type(item[0]) in (int, float)):
         return len(item)
     if isinstance(item, list | tuple):
-        return sum(map(_size, item))
-    return _size(dict(item)) if isinstance(item, Mapping) else 1
+        return sum(map(rough_size, item))
+    return rough_size(dict(item)) if isinstance(item, Mapping) else 1
 
 
 def _kind(single: Batch) -> str:
@@ -331,7 +331,7 @@ def _kind(single: Batch) -> str:
     return repr(map_leaves(describe, single))
 
 
-def _join(parts: tuple[Any, ...]) -> Any:
+def join_rows(parts: tuple[Any, ...]) -> Any:
     if not has_rows(parts[0]):
         return parts[0]
     if isinstance(parts[0], Tensor):

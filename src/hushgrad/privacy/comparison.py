@@ -23,14 +23,14 @@ def padding(together: Batch, alone: Batch) -> int | None:
         return None
     total = 0
     for a, b in zip(wide, narrow, strict=True):
-        added = _added(_tensor_if_array(a), _tensor_if_array(b))
+        added = _added(tensor_if_array(a), tensor_if_array(b))
         if added is None:
             return None
         total += added
     return total
 
 
-def _tensor_if_array(leaf: Any) -> Any:
+def tensor_if_array(leaf: Any) -> Any:
     if not isinstance(leaf, np.ndarray):
         return leaf
     return torch.from_numpy(leaf.copy()) if leaf.dtype.kind in "biuf" else leaf.tolist()

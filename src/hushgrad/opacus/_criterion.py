@@ -1,0 +1,37 @@
+"""The fourth value of ghost mode."""
+
+import copy
+from typing import Any
+
+from torch import Tensor
+
+from hushgrad.errors import InputError
+
+
+class RowCriterion:
+    """The mean or the sum of each row's own loss. Class weights multiply a row's loss."""
+
+    def __init__(self, criterion: Any, loss_reduction: str) -> None:
+        if getattr(criterion, "reduction", loss_reduction) not in (loss_reduction, "none"):
+            raise InputError(
+                f"criterion has reduction={criterion.reduction!r}, but loss_reduction is "
+                f"{loss_reduction!r}. Make the two the same."
+            )
+        self.criterion, self.loss_reduction = criterion, loss_reduction
+
+    def __call__(self, *args: Any, shape: Any = None, **kwargs: Any) -> Tensor:
+        """`shape` is that of a language model's logits, before they were flattened."""
+        unreduced = copy.copy(self.criterion)
+        if hasattr(unreduced, "reduction"):
+            unreduced.reduction = "none"
+        losses: Tensor = unreduced(*args, **kwargs)
+        if self.loss_reduction == "sum":
+            return losses.sum()
+        if shape is not None:
+            losses = losses.view(*shape[:2])
+        if losses.ndim > 1 and hasattr(unreduced, "ignore_index") and len(args) > 1:
+            counted = (args[1] != unreduced.ignore_index).flatten()
+            if counted.numel() == losses.numel():
+                labels = counted.view_as(losses).flatten(1).sum(1).clamp(min=1)
+                losses = losses.flatten(1).sum(1) / labels
+        return losses.mean()

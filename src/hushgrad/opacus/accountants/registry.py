@@ -1,0 +1,28 @@
+"""Accountants by name."""
+
+from hushgrad.errors import InputError
+from hushgrad.opacus import _absent
+from hushgrad.opacus.accountants.accountant import IAccountant
+from hushgrad.opacus.accountants.prv import PLDAccountant, PRVAccountant
+from hushgrad.opacus.accountants.rdp import RDPAccountant
+from hushgrad.privacy import checks
+
+_KINDS: dict[str, type[IAccountant]] = {
+    "prv": PRVAccountant,
+    "rdp": RDPAccountant,
+    "pld": PLDAccountant,
+}
+
+
+def register_accountant(mechanism: str, accountant: type[IAccountant], force: bool = False) -> None:
+    """Lets `PrivacyEngine(accountant=mechanism)` use a class of your own."""
+    if mechanism in _KINDS and not force:
+        raise InputError(f"The name {mechanism!r} is taken. Choose another, or pass force=True.")
+    _KINDS[mechanism] = accountant
+
+
+def create_accountant(mechanism: str) -> IAccountant:
+    """A new accountant: "prv", "rdp", "pld", or one that was registered."""
+    if mechanism == "gdp" and mechanism not in _KINDS:
+        raise _absent.NotOffered('The "gdp" accountant', _absent.NO_GDP)
+    return _KINDS[checks.one_of("accountant", mechanism, _KINDS)]()

@@ -53,6 +53,20 @@ def test_the_mlp_and_the_cnn_have_the_classic_sizes_and_take_others():
     assert weights(model="cnn", channels="4,5") == [(4, 1, 3, 3), (5, 4, 3, 3), (64, 605), (10, 64)]
 
 
+@pytest.mark.parametrize("name", ["cnn", "keras-cnn"])
+def test_the_pooled_cnns_compute_the_textbook_network(name):
+    task, model, items = make(noise((3, 20, 18)), model=name, channels="4,5")
+    assert_clipped_by_unit(task, model, items, [0, 0, 1, 2, 2, 2])
+    w1, b1, w2, b2, w3, b3, w4, b4 = model.parameters()
+    pixels = task.collate(items)["image"]
+    maps = F.conv2d(pixels if name == "keras-cnn" else 2 * pixels - 1, w1, b1).relu()
+    maps = F.conv2d(F.max_pool2d(maps, 2), w2, b2).relu()
+    expected = F.linear(F.linear(maps.flatten(1), w3, b3).relu(), w4, b4)
+    torch.testing.assert_close(model(pixels), expected)
+    glorot = w3.abs().max().item() == pytest.approx((6 / sum(w3.shape)) ** 0.5, rel=0.01)
+    assert glorot == (not b3.any()) == (name == "keras-cnn")
+
+
 @pytest.mark.parametrize(("channels", "least"), [("8", 5), ("8,8", 9), ("8,8,8", 17)])
 def test_the_strided_cnn_reads_every_pixel_of_any_image_that_is_large_enough(channels, least):
     for side in range(least, least + 4):

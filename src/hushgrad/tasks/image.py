@@ -29,6 +29,8 @@ _DENSE = {"layers": 1, "activation": "relu", "dropout": 0}
 MODELS: dict[str, dict[str, Any]] = {
     "scattering": {},
     "cnn": {**_DENSE, "hidden_size": 64, "channels": [32, 64, 64]},
+    # The cnn as Keras tutorials have it: on pixels from 0 to 1, and with Glorot's initial weights.
+    "keras-cnn": {**_DENSE, "hidden_size": 64, "channels": [32, 64, 64]},
     "strided": {**_DENSE, "hidden_size": 128, "channels": [16, 32]},
     "mlp": {**_DENSE, "hidden_size": 128},
 }
@@ -135,7 +137,8 @@ class ImageClassification(Classification):
         colours, height, width = spec.shape
         kind = {1: "grey", 3: "colour"}.get(colours, f"{colours}-channel")
         names = {"scattering": "linear on scattering features", "cnn": "CNN", "mlp": "MLP"}
-        model = (names | {"strided": "strided CNN"}).get(spec.model, spec.model)
+        names |= {"strided": "strided CNN", "keras-cnn": "CNN as in Keras"}
+        model = names.get(spec.model, spec.model)
         return f"image classification, {len(spec.labels)} labels, {width}x{height} {kind}, {model}"
 
     def unprotected(self) -> list[str]:
@@ -219,10 +222,14 @@ class ImageClassification(Classification):
         if spec.model == "strided":
             layers += image_models.strided(spec.shape, spec.channels, spec.activation)
         elif spec.channels:
+            layers = [image_models.ChannelsLast(centred=spec.model == "cnn")]
             layers += image_models.convolutions(spec.shape[0], spec.channels, spec.activation)
         hidden = [spec.hidden_size] * spec.layers if spec.hidden_size else []
         sizes = [math.prod(_before_dense(spec)), *hidden, len(spec.labels)]
-        return nn.Sequential(*layers, *image_models.dense(sizes, spec.activation, spec.dropout))
+        layers += image_models.dense(sizes, spec.activation, spec.dropout)
+        if spec.model == "keras-cnn":
+            image_models.initialise_as_keras(layers)
+        return nn.Sequential(*layers)
 
     def interface(self) -> tuple[Tensor, Any, int]:
         return torch.zeros(2, *self._spec.shape), self._spec.shape, len(self.labels)

@@ -27,6 +27,26 @@ class Centred(nn.Module):
         return 2 * images - 1
 
 
+class ChannelsLast(nn.Module):
+    """Pixels, centred or not, in the layout in which a CPU convolves and pools twice as fast."""
+
+    def __init__(self, *, centred: bool) -> None:
+        super().__init__()
+        self.centred = centred
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Unlike `to(memory_format=...)`, this runs under vmap.
+        last = (2 * images - 1 if self.centred else images).movedim(1, -1)
+        return last.flatten(1).view(last.shape).movedim(-1, 1)
+
+
+def initialise_as_keras(layers: Sequence[nn.Module]) -> None:
+    for layer in layers:
+        if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+            nn.init.xavier_uniform_(layer.weight)
+            nn.init.zeros_(layer.bias)
+
+
 def dense(sizes: Sequence[int], activation: str, dropout: float) -> list[nn.Module]:
     """Linear layers through `sizes`, of which the last is the number of classes."""
     layers: list[nn.Module] = [nn.Flatten(), nn.Linear(sizes[0], sizes[1])]

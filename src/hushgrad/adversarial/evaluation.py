@@ -1,0 +1,192 @@
+"""Attacks that measure a classifier: FGSM, and PGD with restarts.
+
+Training's attack only has to raise the loss. These must find a wrong answer wherever there is one,
+so they check every step, shrink the steps as they go, and aim each restart at another label.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hushgrad.adversarial import balls
+from hushgrad.adversarial.climb import shifted_loss
+from hushgrad.adversarial.features import Space
+from hushgrad.clipping.batches import Batch
+
+# [rows, labels], of which the largest is the model's answer.
+Scores = Callable[[nn.Module, Batch], Tensor]
+
+_FIRST_STEP = {"inf": 1, "2": 1, "1": 2}  # in radii
+_MOMENTUM = {"inf": 0.0, "2": 0.5, "1": 0.5}
+# Starts take turns to begin in a ball this many times as wide, which narrows over the first part
+# of the steps. A model that is flat near its inputs shows only far from them where it is weak.
+_WIDER, _NARROWING = {"inf": (1,), "2": (6, 3, 1), "1": (12, 6, 1)}, 0.6
+_HALVINGS = 20
+# Fooled rows leave the batch once this share of it is done.
+_SHRINK = 0.1
+
+
+class Target:
+    """A model and a batch with "label". An offset is [rows, values], and 0 is the batch itself."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        scores: Scores,
+        batch: Mapping[str, Tensor],
+        *,
+        features: Sequence[str] | None = None,
+        bounds: Any = None,
+        mask: Any = None,
+    ) -> None:
+        self.model, self.score, self.batch, self.labels = model, scores, batch, batch["label"]
+        self._reach = {"features": features or [], "bounds": bounds, "mask": mask}
+        self.space = Space(model, scores, batch, **self._reach, by_row=False)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, rows: Tensor) -> "Target":
+        batch = {name: values[rows] for name, values in self.batch.items()}
+        return Target(self.model, self.score, batch, **self._reach)
+
+    @torch.no_grad()
+    def scores(self, offset: Tensor | None = None) -> Tensor:
+        return shifted_loss(self.score, self.model, self.space.at(offset)[0])
+
+    def right(self, offset: Tensor | None = None) -> Tensor:
+        return answers(self.scores(offset)) == self.labels
+
+    def slope(self, offset: Tensor | None, aim: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The scores, and the way toward the labels `aim`, or toward any wrong one."""
+        batch, inputs = self.space.at(offset, slopes=True)
+        with torch.enable_grad():
+            scores = shifted_loss(self.score, self.model, batch)
+            if not scores.requires_grad:
+                return scores, self.space.zeros()
+            # The log odds of a wrong answer. Its gradient points where the cross-entropy's does,
+            # and does not vanish when the model is sure.
+            gaps = _gaps(scores, self.labels)
+            loss = gaps.logsumexp(1) if aim is None else gaps.gather(1, aim[:, None])
+            found = torch.autograd.grad(loss.sum(), inputs, allow_unused=True)
+        return scores.detach(), self.space.slope(list(found))
+
+    def inside(self, offset: Tensor, norm: str, radius: float) -> Tensor:
+        """The offset, moved into the ball and the bounds."""
+        room = self.space.room(self.space.zeros(), offset) if norm == "1" else None
+        if room is None:
+            return self.space.within_bounds(balls.project(norm, offset, radius))
+        # One after the other, they would leave much of an L1 radius unused. Together, they lower
+        # every magnitude by one amount, which bisection finds (Croce and Hein 2021).
+        sizes = offset.abs()
+        gap = sizes.amax(1, keepdim=True) * (sizes.minimum(room).sum(1, keepdim=True) > radius)
+        cut = gap.clone()
+        for _ in range(_HALVINGS):
+            gap /= 2
+            kept = (sizes - (cut - gap)).clamp_(min=0).clamp_(max=room)
+            cut -= gap * (kept.sum(1, keepdim=True) <= radius)
+        return (sizes - cut).clamp_(min=0).clamp_(max=room).copysign_(offset)
+
+
+def answers(scores: Tensor) -> Tensor:
+    """Each row's label, or -1 where the model gives NaN."""
+    return scores.argmax(1).masked_fill(scores.isnan().any(1), -1)
+
+
+def _gaps(scores: Tensor, labels: Tensor) -> Tensor:
+    """How far each wrong label is ahead of the true one."""
+    return (scores - scores.gather(1, labels[:, None])).scatter(1, labels[:, None], -math.inf)
+
+
+def fgsm(target: Target, slope: Tensor, norm: str, radius: float) -> Tensor:
+    """One step of the whole radius along `slope`."""
+    room = target.space.room(target.space.zeros(), slope) if norm == "1" else None
+    return target.inside(balls.ascent(norm, slope, radius, room), norm, radius)
+
+
+def pgd(target: Target, norm: str, radius: float, steps: int, restarts: int) -> Tensor:
+    """For each row, an offset that fools the model, or else the one that came nearest.
+
+    The first start climbs the cross-entropy, and each later one aims at the next likeliest label.
+    """
+    scores, slope = target.slope(None)
+    rivals = _gaps(scores, target.labels).argsort(dim=1, descending=True)[:, :-1]
+    # Padding has no gradient, and must not use up a random start.
+    free = slope != 0 if target.space.layers else target.space.free
+    best, lead = target.space.zeros(), _lead(scores, target.labels)
+    for start in range(restarts if radius else 0):
+        if not len(rows := lead.isfinite().nonzero()[:, 0]):
+            break
+        aim = rivals[:, (start - 1) % rivals.shape[1]] if start else None
+        wide = _WIDER[norm][start % len(_WIDER[norm])]
+        narrowing = (max(1 - step / (_NARROWING * steps), 0) for step in range(steps + 1))
+        radii = [radius * (1 + (wide - 1) * left) for left in narrowing]
+        # A uniform point of an L1 ball barely moves any value; a projected one moves a few far.
+        offset = balls.random_point("2" if norm == "1" else norm, best, radii[0], free)
+        _climb(target, rows, offset[rows], aim, best, lead, norm, radii)
+    return best
+
+
+def _lead(scores: Tensor, labels: Tensor) -> Tensor:
+    """How near each row is to a wrong answer: infinite once it has one."""
+    lead = _gaps(scores, labels).amax(1).nan_to_num()
+    return lead.masked_fill(answers(scores) != labels, math.inf)
+
+
+def _climb(
+    whole: Target,
+    rows: Tensor,
+    offset: Tensor,
+    aim: Tensor | None,
+    best: Tensor,
+    lead: Tensor,
+    norm: str,
+    radii: Sequence[float],
+) -> None:
+    """One start of some rows, with a radius for each step. It improves `best` and `lead`."""
+    target, heading, steps = whole.take(rows), torch.zeros_like(offset), len(radii) - 1
+    for step, radius in enumerate(radii):
+        offset = target.inside(offset, norm, radius)
+        scores, slope = target.slope(offset, None if aim is None else aim[rows])
+        if radius == radii[-1]:
+            now = _lead(scores, target.labels)
+            better = now > lead[rows]
+            best[rows[better]], lead[rows[better]] = offset[better], now[better]
+        going = lead[rows].isfinite()
+        if step == steps or not going.any():
+            return
+        slope = slope / slope.abs().mean(1, keepdim=True).clamp(min=1e-30)
+        heading = heading.lerp_(slope, 1 - _MOMENTUM[norm])
+        # Long steps explore the ball, and short ones settle on a peak.
+        size = _FIRST_STEP[norm] * radius * (1 + math.cos(math.pi * step / steps)) / 2
+        offset = offset + _step(target, offset, heading, norm, size)
+        if going.float().mean() <= 1 - _SHRINK:
+            rows, offset, heading = rows[going], offset[going], heading[going]
+            target = whole.take(rows)
+
+
+def _step(target: Target, offset: Tensor, heading: Tensor, norm: str, size: float) -> Tensor:
+    room = None if norm == "inf" else target.space.room(offset, heading)
+    if norm == "2" and room is not None:
+        # A value at its bound would otherwise take a share of the step, and waste it.
+        heading = heading * (room > 0)
+    return balls.ascent(norm, heading, size, room)
+
+
+def survivors(
+    target: Target, rows: Tensor, norm: str, radii: Sequence[float], steps: int
+) -> list[Tensor]:
+    """For each of some rising radii, which of the marked rows withstand one start of PGD.
+
+    Going down, a row that holds at one radius is done: an attack is costly only where it fails.
+    """
+    held, found = torch.zeros_like(rows), []
+    for radius in reversed(radii):
+        if len(open_rows := (rows & ~held).nonzero()[:, 0]):
+            some = target.take(open_rows)
+            held = held.index_put((open_rows,), some.right(pgd(some, norm, radius, steps, 1)))
+        found.append(held)
+    return found[::-1]

@@ -1,0 +1,207 @@
+"""hushgrad attack"""
+
+import math
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hushgrad.cli import models, output
+from hushgrad.cli.flags import joined, with_flags
+from hushgrad.cli.models import Device, Run, TrustCode
+from hushgrad.data.settings import READING
+from hushgrad.errors import HushgradError, InputError
+from hushgrad.runs import published
+from hushgrad.runs.config import Config, make_config
+
+if TYPE_CHECKING:
+    from hushgrad.runs.attack_record import Attack, Request
+    from hushgrad.runs.folder import RunFolder
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def _radius(text: str) -> float:
+    top, slash, bottom = text.partition("/")
+    try:
+        radius = float(top) / (float(bottom) if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        radius = math.nan
+    if not 0 <= radius < 1e30:
+        raise InputError(
+            f"--radius must be a finite number, 0 or more, as in 0.1 or 8/255; got {text[:40]!r}."
+        )
+    return abs(radius)
+
+
+def _norm(text: str) -> Any:
+    if (norm := text.lower().removeprefix("l")) not in ("inf", "2", "1"):
+        raise InputError(f"--norm must be inf, 2 or 1; got {text[:40]!r}.")
+    return norm
+
+
+@with_flags([(key, Config.model_fields[key]) for key in READING])
+def attack(
+    run: Run,
+    radius: Annotated[
+        str,
+        typer.Option(metavar="X", help="How far a row may move. Pixels run from 0 to 1."),
+    ],
+    data: Annotated[
+        str | None, typer.Argument(help="Labelled data. By default, the run's held-out rows.")
+    ] = None,
+    norm: Annotated[
+        str, typer.Option(metavar="inf|2|1", help="How the radius is measured.")
+    ] = "inf",
+    transfer_from: Annotated[
+        Path | None,
+        typer.Option(metavar="RUN", help="Also try FGSM's perturbations against this other run."),
+    ] = None,
+    autoattack: Annotated[
+        bool,
+        typer.Option(
+            "--autoattack/--no-autoattack",
+            help="Also run AutoAttack on images: the strongest, and about 20 times as slow.",
+        ),
+    ] = False,
+    limit: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Attack at most this many rows, at random.")
+    ] = 1000,
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="Steps of PGD.")] = 50,
+    restarts: Annotated[int, typer.Option(min=1, metavar="N", help="Random starts of PGD.")] = 4,
+    features: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="The columns of a table to perturb. By default, all."),
+    ] = None,
+    seed: Annotated[
+        int,
+        typer.Option(min=0, max=2**63 - 1, metavar="N", help="Fixes the sample and the starts."),
+    ] = 0,
+    max_rows: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The most rows in memory at once.")
+    ] = None,
+    device: Device = "cpu",
+    trust_code: TrustCode = False,
+    json: output.Json = False,
+    **flags: Any,
+) -> None:
+    """Measure how often the classifier in RUN stays right when its inputs are perturbed.
+
+    The headline is the share of rows that no attack could turn into a wrong answer.
+    """
+    from hushgrad.runs import attack_record
+
+    request = attack_record.Request(
+        radius=_radius(radius),
+        norm=_norm(norm),
+        steps=steps,
+        restarts=restarts,
+        limit=limit,
+        seed=seed,
+        autoattack=autoattack,
+        transfer_from=None if transfer_from is None else str(transfer_from),
+        data=data,
+        features=[name.strip() for name in ",".join(features).split(",")] if features else None,
+    )
+    for path in filter(None, (run, transfer_from)):
+        published.find(path)
+    given = make_config(joined(flags))
+    if data is None and given.chosen():
+        raise InputError("The held-out rows are read as they were in training. Name other DATA.")
+    from hushgrad.runs.folder import RunFolder
+
+    folder = RunFolder(run)
+    # Whatever would stop the findings from being kept should come to light before the work.
+    run_id = folder.record().id if folder.private.is_dir() else None
+    attack_record.read(folder)
+    found, statement = _measure(run, request, given, device, trust_code, max_rows)
+    report = None if run_id is None else _keep(folder, run_id, found, trust_code)
+    for sentence in found.warnings:
+        output.say(f"Warning: {sentence}")
+    if json:
+        claim = {key: statement[key] for key in ("epsilon", "delta")}
+        output.show_json({**found.result(), **claim, "report": report})
+    else:
+        output.show(*_lines(found, report))
+
+
+def _measure(
+    run: Path, request: "Request", given: Config, device: str, trust: bool, max_rows: int | None
+) -> tuple["Attack", dict[str, Any]]:
+    from hushgrad.adversarial import autoattack
+    from hushgrad.cli.memory import keep_freed_memory
+    from hushgrad.data.readers import read_inputs
+    from hushgrad.runs import attack, trained
+    from hushgrad.runs.attack_targets import Classifier
+
+    keep_freed_memory()
+    task, model, statement = trained.open_model(run, device, trust_code=trust)
+    victim, source = Classifier.of(task, model, request.features), None
+    if request.autoattack and victim.kind != "image":
+        raise InputError(f"AutoAttack is for images, and this is {task.title()}. Drop the flag.")
+    if request.autoattack:
+        autoattack.library()
+    if request.transfer_from is not None:
+        other = trained.open_model(Path(request.transfer_from), device, trust_code=trust)
+        source = Classifier.of(other[0], other[1], request.features)
+        victim.require_like(source, request.transfer_from)
+    if request.data is None:
+        rows = trained.held_out(run)
+    else:
+        rows = read_inputs(request.data, models._reading(run, task, statement, given))
+        if (owner := statement.get("unit_column")) and rows.find(owner):
+            rows = rows.owned_by(owner)
+    found = attack.attack(victim, source, rows, request, max_rows=max_rows, watcher=_Progress())
+    return found, statement
+
+
+class _Progress:
+    """A line now and then, once the work has proved slow."""
+
+    def __init__(self) -> None:
+        self._began = self._said = time.monotonic()
+        self._done, self._pace = 0, 0.0
+
+    def __call__(self, done: int, total: int, name: str) -> None:
+        now = time.monotonic()
+        if done > self._done:
+            self._done, self._pace = done, (now - self._began) / done
+        if now - self._said >= _SECONDS_BETWEEN_LINES:
+            minutes = math.ceil((self._pace * total - (now - self._began)) / 60)
+            left = f"  about {max(minutes, 1)} min left" if done else ""
+            output.say(f"rows {done:,}/{total:,}  {name}{left}")
+            self._said = now
+
+
+def _keep(folder: "RunFolder", run_id: str, found: "Attack", trust_code: bool) -> str | None:
+    """The report's path. The figures took long to find, so no failure here may lose them."""
+    from hushgrad.report.writing import write_report
+    from hushgrad.runs import attack_record
+
+    try:
+        if folder.record().id != run_id:
+            raise InputError("The run was replaced while it was being attacked.")
+        attack_record.save(folder, run_id, found)
+        return str(write_report(folder.path, trust_code=trust_code)["report"])
+    except Exception as error:
+        # Another library's message could quote a row.
+        why = str(error) if isinstance(error, HushgradError) else type(error).__name__
+        why = getattr(error.__context__, "strerror", None) or why
+        output.say(f"Warning: The report lacks these figures. {why.rstrip('.')}.")
+        return None
+
+
+def _lines(found: "Attack", report: str | None) -> list[str]:
+    from hushgrad.runs.attack_record import NAMES
+
+    among = f" of {found.available_rows:,}" if found.rows < found.available_rows else ""
+    lines = [f"Accuracy on {found.rows:,}{among} rows, within {found.threat} of {found.perturbed}:"]
+    for name, value in found.accuracy.items():
+        low, high = found.intervals[name]
+        span = f"{low:.3f} to {high:.3f}" if low is not None and high and low < high else ""
+        lines.append(f"  {NAMES[name]:<11} {value:.4f}  {span:<14}  {found.method(name)}")
+    lines.append("Ranges are 95% intervals. A stronger attack could only lower the worst case.")
+    if found.examples and not found.request.autoattack:
+        lines.append("AutoAttack did not run. Add --autoattack before you quote the worst case.")
+    return [*lines, *([f"Report: {report} (it shows sensitive rows)"] if report else [])]

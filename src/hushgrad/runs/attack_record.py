@@ -1,0 +1,132 @@
+"""What the attacks on a run found, as kept in private/attack.json. Nothing here imports torch."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from hushgrad.errors import RunError
+from hushgrad.runs import files
+from hushgrad.runs.folder import RunFolder
+
+FILE = "attack.json"
+NORMS = {"inf": "L∞", "2": "L2", "1": "L1"}
+NAMES = {
+    "clean": "Clean",
+    "transfer": "Transfer",
+    "fgsm": "FGSM",
+    "pgd": "PGD",
+    "autoattack": "AutoAttack",
+    "worst": "Worst case",
+}
+
+
+class Request(BaseModel):
+    """What was asked. An attack replaces an earlier one with an equal request."""
+
+    model_config = ConfigDict(frozen=True)
+
+    radius: float
+    norm: Literal["inf", "2", "1"]
+    steps: int
+    restarts: int
+    limit: int
+    seed: int
+    autoattack: bool
+    transfer_from: str | None
+    data: str | None
+    features: list[str] | None
+
+
+class Point(BaseModel):
+    radius: float
+    fgsm: float
+    pgd: float
+    transfer: float | None = None
+
+
+class Shown(BaseModel):
+    """An image as a PNG in base64, with the answers of the model and of the transfer's source."""
+
+    png: str
+    answer: str | None
+    source_answer: str | None
+
+
+class Example(BaseModel):
+    """`picked` says that it is shown because an attack succeeded, and not by chance."""
+
+    truth: str
+    picked: bool
+    images: dict[str, Shown]
+
+
+class Attack(BaseModel):
+    """`accuracy` has the keys of NAMES that ran, in that order."""
+
+    request: Request
+    perturbed: str
+    rows: int
+    available_rows: int
+    accuracy: dict[str, float]
+    intervals: dict[str, tuple[float | None, float | None]]
+    autoattack_parts: list[str]
+    masked_gradients: bool
+    warnings: list[str]
+    curve: list[Point]
+    examples: list[Example]
+
+    @property
+    def threat(self) -> str:
+        return f"{NORMS[self.request.norm]} radius {self.request.radius:g}"
+
+    @property
+    def ran(self) -> list[str]:
+        return [name for name in self.accuracy if name not in ("clean", "worst")]
+
+    def method(self, name: str) -> str:
+        """How the figure `name` was found, in a few words."""
+        asked = self.request
+        return {
+            "clean": "no attack",
+            "transfer": f"FGSM against {asked.transfer_from}",
+            "fgsm": "one step",
+            "pgd": f"{asked.restarts} x {asked.steps} steps",
+            "autoattack": ", ".join(self.autoattack_parts),
+            "worst": f"right under all of {', '.join(NAMES[each] for each in self.ran)}",
+        }[name]
+
+    def result(self) -> dict[str, Any]:
+        """What `attack --json` prints. An attack that did not run is null."""
+        return {
+            **{name: self.accuracy.get(name) for name in NAMES},
+            **self.request.model_dump(exclude={"autoattack", "limit"}),
+            "attacks": self.ran,
+            **self.model_dump(exclude={"request", "accuracy", "examples"}),
+        }
+
+
+def read(folder: RunFolder) -> list[Attack]:
+    """The attacks on this run, with the latest last."""
+    path = folder.private / FILE
+    if not path.exists():
+        return []
+    try:
+        stored = files.read_json(path, "attack")
+        run, attacks = stored["run"], [Attack(**each) for each in stored["attacks"]]
+    except (ValidationError, LookupError, TypeError, RunError) as error:
+        # The usual advice for a damaged run, to train again, would spend ε for nothing.
+        if isinstance(error, RunError) and not str(error).startswith("The run is damaged"):
+            raise
+        raise RunError(f"{path} is damaged. Delete it, and run hushgrad attack again.") from None
+    return attacks if run == folder.record().id else []
+
+
+def save(folder: RunFolder, run: str, attack: Attack) -> None:
+    """Earlier figures stay, so that a quick look cannot undo an hour of AutoAttack."""
+    earlier = [
+        each.model_copy(update={"examples": []})
+        for each in read(folder)
+        if each.request != attack.request
+    ]
+    attacks = [each.model_dump() for each in [*earlier, attack]]
+    files.write_json(folder.private / FILE, "attack", {"run": run, "attacks": attacks})

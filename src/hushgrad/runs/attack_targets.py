@@ -1,0 +1,96 @@
+"""A trained run as an attack sees it: scores that decide as `predict` does, and what may move."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hushgrad.adversarial.evaluation import Target
+from hushgrad.clipping.batches import Batch
+from hushgrad.errors import InputError, ModelError
+from hushgrad.tasks.base import Perturbable, Task
+from hushgrad.tasks.classification import Classification
+from hushgrad.tasks.estimates import CALIBRATION
+
+
+@dataclass(frozen=True)
+class Classifier:
+    task: Classification
+    model: nn.Module
+    columns: list[str] | None
+
+    @classmethod
+    def of(cls, task: Task, model: nn.Module, columns: list[str] | None) -> "Classifier":
+        """It freezes the model, whose own gradients no attack needs."""
+        task = task.for_attack()
+        if not isinstance(task, Classification):
+            raise InputError(
+                "An attack looks for wrong labels, so it needs a classifier of images, a table or "
+                f"text. This is {task.title()}."
+            )
+        return cls(task, model.requires_grad_(False), columns)
+
+    @cached_property
+    def reach(self) -> Perturbable:
+        return self.task.perturbable(self.columns)
+
+    @property
+    def kind(self) -> str:
+        return self.task.name if self.task.name in ("image", "table") else "text"
+
+    def perturbed(self) -> str:
+        """What the adversary may change, to go in a sentence."""
+        if self.kind == "table":
+            which = f" in {', '.join(self.columns)}" if self.columns else ""
+            return f"the scaled numbers{which}"
+        return "the pixels (0 to 1)" if self.kind == "image" else "the embeddings"
+
+    def scores(self, model: nn.Module, batch: Batch) -> Tensor:
+        """`Classification.choose` in a form that has a gradient."""
+        logits = self.task.logits(model, batch).float()
+        if (calibration := self.task.estimates.get(CALIBRATION.name)) is None:
+            return logits
+        weights = logits.new_tensor(self.task.class_weights).log()
+        slope, shift = logits.new_tensor(calibration).T
+        logits = logits - weights
+        own = torch.eye(logits.shape[1], dtype=torch.bool, device=logits.device)
+        odds = logits - logits[:, None].masked_fill(own, -torch.inf).logsumexp(2)
+        return F.logsigmoid(odds * slope + shift) + weights
+
+    def target(self, batch: Batch) -> Target:
+        try:
+            return Target(self.model, self.scores, batch, **self.reach._asdict())
+        except (InputError, ModelError):
+            if self.kind != "text":
+                raise
+            raise InputError(
+                "Symbols cannot change by a little, so text is attacked at its embeddings, and "
+                f"this model has none to attack: it is {self.task.title()}."
+            ) from None
+
+    def require_like(self, other: "Classifier", name: str) -> None:
+        """Refuse a source of transfer whose perturbations mean nothing to this model."""
+        mine, theirs = self.task.spec, other.task.spec
+
+        def columns(spec: dict[str, list[dict[str, object]]]) -> list[object]:
+            return [(c["name"], c["type"], c["range"]) for c in spec.get("columns", [])]
+
+        if self.kind == "text":
+            problem = "text is perturbed at its embeddings, which no two models share"
+        elif other.kind != self.kind or mine.get("shape") != theirs.get("shape"):
+            problem = f"it is {other.task.title()}, and this is {self.task.title()}"
+        elif columns(mine) != columns(theirs):
+            problem = "it reads other columns, or in another order, type or range"
+        elif set(self.task.labels) != set(other.task.labels):
+            problem = "it has other labels"
+        else:
+            return
+        fix = "Drop" if self.kind == "text" else "Name a run on the same kind of data, or drop"
+        raise InputError(f"Nothing transfers from {name}: {problem}. {fix} --transfer-from.")
+
+    def relabelled(self, batch: Batch, labels: list[str]) -> Batch:
+        """A batch whose labels are numbered as in `labels`, with this model's numbers."""
+        numbers = batch["label"].new_tensor([self.task.labels.index(name) for name in labels])
+        return {**batch, "label": numbers[batch["label"]]}

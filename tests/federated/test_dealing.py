@@ -81,3 +81,14 @@ def test_removing_a_unit_moves_no_other(tmp_path, settings, column):
         assert not after - before
         assert {line for _, line in before - after} <= set(Counter(lines) - Counter(rest))
         assert (before - after).total() <= len(lines) - len(rest)
+
+
+def test_no_setting_is_worked_out_from_protected_clients(tmp_path):
+    def record(rows):
+        lines = (f"s{n % 5},{n % 3},{'yn'[n % 2]}\n" for n in range(rows))
+        (tmp_path / "a.csv").write_text("site,x,label\n" + "".join(lines))
+        keys = {"client": "site", "noise_multiplier": 1, "holdout": 0}
+        found = jobs.new_job(FederatedConfig(data=str(tmp_path / "a.csv"), **keys)).record
+        return found.model_dump(include={"config", "plan", "federation"})
+
+    assert record(30) == record(30_000)

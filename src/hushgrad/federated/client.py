@@ -134,7 +134,7 @@ class Client:
             with Generators(stream).secret([device]):
                 for number, each in enumerate(steps):
                     # What a pass left in the model would reach later clients, unclipped.
-                    before = Snapshot(self.model.named_modules(), values=not (number or round))
+                    before = Snapshot(self.model.named_modules(), values=not number)
                     self._backward(each)
                     before.undo()
                     before.verify()
@@ -157,7 +157,7 @@ class Client:
         for param in self._params.values():
             param.grad = None
         for start in range(0, len(step.rows), piece):
-            rows, weights = (each[start : start + piece] for each in step)
+            rows, weights = step.rows[start : start + piece], step.weights[start : start + piece]
             batch = move(fetch(examples.dataset, rows, examples.collate), self._device)
             with autocast(self._rules, self._device):
                 stages.backward(

@@ -133,6 +133,9 @@ class FederatedConfig(Config, Rules):
         "each client and from the server too, row or a column such as patient.",
     )
     batch_size: int = Field(32, gt=0, description="Rows, or a --unit column's units, in a step.")
+    optimizer: Literal["adam", "adamw", "sgd", "rmsprop"] = Field(
+        "sgd", description="A client's update rule. Some tasks replace the default with adam."
+    )
     max_norm: float = Field(
         1.0, gt=0, description="The clip norm of a client's update, or of a --unit's gradient."
     )

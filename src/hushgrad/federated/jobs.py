@@ -30,6 +30,9 @@ from hushgrad.training.world import find_device
 
 __all__ = ["FederatedJob", "deployed_job", "new_job", "resumed_job", "settle", "site_client"]
 
+# Clients in a round, for each unit of noise, under which little is learnt.
+_FEW = 10
+
 
 @dataclass(frozen=True, kw_only=True)
 class FederatedJob(Job):
@@ -91,9 +94,13 @@ class FederatedJob(Job):
         claim = f"Plan: ε = {said['run_epsilon']:g} at δ = {said['delta']:g} for each {record.unit}"
         if rules.level == "client":
             notes.append(
-                f"{claim}; {work}, noise {said['noise_multiplier']:.4g}. The server is trusted. "
-                "To protect rows or people from it instead, give --unit row or --unit COLUMN."
+                f"{claim}; {work}, noise {said['noise_multiplier']:.4g}. The server is trusted."
             )
+            if rules.participation * clients < _FEW * said["noise_multiplier"]:
+                notes.append(
+                    "With so few clients in a round, the noise will drown their updates. To "
+                    "protect the rows or people inside each, give --unit row or --unit COLUMN."
+                )
         else:
             most = (
                 max((k.rounds for k in self.allowances.kinds), default=0) if self.allowances else 0

@@ -212,9 +212,11 @@ def _carry_out(
         if folder.holds_run():
             progress.note("Replacing a run. If it was seen or shared, its ε is still spent.")
         folder.begin(record, job.splits.index, stored(trainer.state_dict()), job.config.overwrite)
-    _announce(progress, job, trainer)
+    for note in job.notes(trainer.steps):
+        progress.note(note)
     if started is not None:
         started(model)
+    _announce(progress, job, trainer)
     trainer.run(lambda state: folder.save(record, stored(state)), progress)
     if not world.leads:
         return None
@@ -250,8 +252,6 @@ def _simulation(job: FederatedJob, model: nn.Module, pool: Examples, world: Worl
 
 
 def _announce(progress: Progress, job: FederatedJob, trainer: _Rounds) -> None:
-    for note in job.notes(trainer.steps):
-        progress.note(note)
     if trainer.step:
         progress.note(f"Resuming after round {trainer.step:,}.")
 

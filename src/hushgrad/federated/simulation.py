@@ -98,7 +98,7 @@ class Simulation(Transport):
         if number in self._spent:
             return None
         examples = self._examples(rows)
-        allowance = self._allowances and self._allowances.of(unit_count(examples))
+        allowance = self._allowances.of(unit_count(examples)) if self._allowances else None
         client = Client(
             self._model, self._loss_fn, examples, self._rules, number=number, allowance=allowance
         )

@@ -20,6 +20,9 @@ from hushgrad.training.world import find_device
 
 # The size of a client, for choosing defaults where no client's data is at hand.
 _USUAL_UNITS = 1000
+# An adaptive optimizer that starts afresh each round takes biased steps, so these tasks' clients
+# use SGD. The other tasks do too badly with it.
+_SGD_RATES = {"image": 0.05, "table": 4.0}
 _IN_PLACE_OF = {
     estimates.TARGET_SCALE.name: "Declare the label's range, as in --ranges price=0:5000.",
     estimates.CLASS_WEIGHTS.name: "Declare the weights, as in --class-weights yes=10.",
@@ -34,30 +37,37 @@ def settle(
 
     `pooled` says that all their data is at hand, as in a simulation.
     """
-    chosen, units = config.chosen(), units or _USUAL_UNITS
-    general: dict[str, Any] = {"recalibrate": False, "eval_every": max(1, config.rounds // 100)}
-    if config.level == "unit":
-        passes = config.local_epochs * (config.client_rounds or config.expected_rounds)
-        suited = task.defaults(units, {"epochs": passes, **chosen})
-        taken = ("batch_size", "max_norm", "optimizer", "lr", "momentum")
-        general["delta"] = default_delta(units)
-    else:
-        # Within a round, such a client trains as it would without privacy.
-        suited = task.defaults(
-            units, {"batch_size": config.batch_size, **chosen, "no_privacy": True}
-        )
-        taken = ("batch_size", "optimizer", "lr", "momentum")
-        suited["batch_size"] = config.batch_size
-    general |= {"batch_size": config.batch_size, "max_norm": config.max_norm}
-    settled = FederatedConfig(
-        **{**general, **{k: suited[k] for k in taken if k in suited}, **chosen}
-    )
+    # A protected client's size is private, so no setting may be worked out from it.
+    chosen, units = config.chosen(), units if units and config.level != "client" else _USUAL_UNITS
+    local = _local_defaults(config, task, units)
+    general = {"recalibrate": False, "eval_every": max(1, config.rounds // 100)}
+    settled = FederatedConfig(**{**general, **local, **chosen})
     if not (pooled and config.no_privacy) and (needs := task.needs(settled.plain())):
         raise InputError(
             f"{needs[0].purpose} would have to be learnt from all the clients' data together, "
             f"outside their updates. {_IN_PLACE_OF[needs[0].name]}"
         )
     return _located(anchored(settled), task)
+
+
+def _local_defaults(config: FederatedConfig, task: Task, units: int) -> dict[str, Any]:
+    chosen, found = config.chosen(), config.model_dump(include={"batch_size", "max_norm"})
+    rate = _SGD_RATES.get(task.name) if config.level != "unit" and not task.factory else None
+    if rate or config.momentum:
+        chosen = {"optimizer": "sgd", **chosen}
+    found["optimizer"] = chosen.get("optimizer", "adam")
+    taken = ["optimizer", "lr", "momentum"]
+    if config.level == "unit":
+        passes = config.local_epochs * (config.client_rounds or config.expected_rounds)
+        suited = task.defaults(units, {"epochs": passes, **chosen})
+        taken += ["batch_size", "max_norm"]
+        found["delta"] = default_delta(units)
+    elif rate and found["optimizer"] == "sgd":
+        suited = {"lr": float(f"{rate * (1 - config.momentum):.2g}")}
+    else:
+        # Within a round, such a client trains as it would without privacy.
+        suited = task.defaults(units, {**found, **chosen, "no_privacy": True})
+    return found | {key: suited[key] for key in taken if key in suited}
 
 
 def ready(task: Task, config: FederatedConfig) -> Task:

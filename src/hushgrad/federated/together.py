@@ -192,7 +192,7 @@ class Together:
         self, courses: Sequence[Sequence[Step]], round: int, weights: Weights
     ) -> dict[str, Block]:
         """The clients' updates. Those with the most steps must come first."""
-        before = Snapshot(self._model.named_modules(), values=not round)
+        before = Snapshot(self._model.named_modules(), values=True)
         try:
             with warnings.catch_warnings(), torch.enable_grad():
                 warnings.filterwarnings("ignore", "There is a performance drop")

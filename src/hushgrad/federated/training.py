@@ -60,6 +60,7 @@ class FederatedTraining:
 
     Clients train in whatever mode the model is in. Under a `torch.distributed` group, give every
     process the same arguments and the whole dataset; all end each round with the same weights.
+    The group must have a backend for CPU tensors, as "cpu:gloo,cuda:nccl" does.
 
     Args:
         model: Any module. It is not wrapped, and holds the global weights between rounds.
@@ -154,7 +155,7 @@ class FederatedTraining:
     def spent(self) -> Spent | None:
         """The guarantee so far: with `units`, of the client that has spent most."""
         if self._allowances is None:
-            return self._plan and self._plan.spent(self._server.round)
+            return self._plan.spent(self._server.round) if self._plan else None
         most = dict.fromkeys(self._allowances.kinds, 0)
         for state in self._simulation.states.values():
             kind = self._allowances.kind(state["plan"]["units"])

@@ -91,7 +91,7 @@ def _cost(run: str) -> _Cost:
         steps=state["step"],
         ledger=spending.own(state["step"], finished=finished).to_dict() if spending else None,
         unprotected=[],
-        deal=record.federation and record.federation.deal,
+        deal=record.federation.deal if record.federation else None,
     )
     if record.clients_keep_ledgers:
         ledgers = [each.to_dict() for each in record.client_ledgers(state["step"])]

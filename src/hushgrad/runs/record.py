@@ -18,7 +18,7 @@ from hushgrad.training.spending import Spending
 
 _PATHS = ("data", "test", "validation")
 _ABOUT_THE_COMMAND = {"out", "resume", "overwrite", "dry_run", "trust_code"}
-_FREE = {*MachineSettings.model_fields, *_ABOUT_THE_COMMAND, "encoding", "batched"}
+_FREE = {*MachineSettings.model_fields, *_ABOUT_THE_COMMAND, "encoding", "batched", "cache"}
 
 
 class Reserved(BaseModel):

@@ -58,7 +58,7 @@ def _prepare(package: str, folder: str) -> tuple[Callable[[], None], float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="?")
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument(
         "--default-allocator",
         action="store_true",

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 from torch.utils.data import DataLoader
 
 from hushgrad import IsolationWarning, PrivacyWarning
@@ -134,6 +134,21 @@ def test_an_empty_draw_is_a_charged_step_of_noise(collate_fn, made_up):
             empty += 1
     assert empty > 1
     assert steps(run) == 16
+
+
+def test_an_empty_draw_with_lengths_in_a_list():
+    class Packing(Reader):
+        def forward(self, ids, lengths):
+            packed = pack_padded_sequence(self.embedding(ids), lengths, batch_first=True)
+            return pad_packed_sequence(packed, batch_first=True)[0].sum(1)
+
+    run = private(Packing(), words(1) * 6, 1, lambda rows: (*pad(rows), [11] * len(rows)))
+    step(
+        run,
+        next(batch for batch in [*run.loader, *run.loader] if not batch[2]),
+        lambda model, batch: F.cross_entropy(model(batch[0], batch[2]), batch[1]),
+    )
+    assert not gradient(run.model).any()
 
 
 def test_workers_fetch_the_same_draws():

@@ -210,6 +210,16 @@ def test_another_optimizer_is_named(which):
     assert gradient(run.own).any()
 
 
+def test_a_loop_that_drops_what_make_private_returns_is_refused():
+    model, engine, loader = mlp(), PrivacyEngine(), DataLoader(table(), 4)
+    optimizer = torch.optim.SGD(model.parameters())
+    parts = {"module": model, "optimizer": optimizer, "data_loader": loader}
+    engine.make_private(**parts, noise_multiplier=1, max_grad_norm=1)
+    cross_entropy(model, next(iter(loader))).backward()
+    with pytest.raises(PrivacyError, match="original optimizer"):
+        optimizer.step()
+
+
 def test_a_grad_scaler_is_named():
     run, scaler = noisy(), torch.amp.GradScaler("cpu")
     scaler.scale(cross_entropy(run.model, next(iter(run.loader)))).backward()

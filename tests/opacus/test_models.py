@@ -118,6 +118,18 @@ def test_time_first_with_a_state_and_a_shared_mask(count):
     assert_exact(Net(forward), sequences(count), loss, collate_fn=collate, batch_first=False)
 
 
+def test_a_model_that_is_told_its_batch_size():
+    model = Net(lambda net, x, size: net.last(x.view(size, -1)))
+    assert_exact(model, table(), lambda m, b: F.cross_entropy(m(b[0], len(b[0])), b[1]))
+
+
+def test_a_model_that_is_compiled_afterwards():
+    def loss(model, batch):
+        return cross_entropy(torch.compile(model, backend="eager"), batch)
+
+    assert_exact(mlp(), table(), loss, cross_entropy)
+
+
 def test_packing_inside_the_model():
     def forward(net, x, lengths):
         packed = pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)

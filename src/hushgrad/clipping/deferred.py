@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hushgrad.clipping import internals, layouts
+from hushgrad.clipping import call_probes, internals, layouts
 from hushgrad.clipping.batches import Batch, Index, copy_batch, take_rows, to_device
 from hushgrad.clipping.blocks import DenseBlock
 from hushgrad.clipping.bounds import Bound, Sums, UnitGradients
@@ -88,7 +88,7 @@ class Pass:
         call, layout, nest = self.call, self.layout, self.nest
 
         def one_row(row: Batch) -> Tensor:
-            coins.start_pass()
+            coins.rewind()
             result = layout.run_row(call, row)
             # Any operation turns a weight that was returned into the row's own view of it.
             found.append([each.unsqueeze(0) for each in layouts.tensors_of(result)])
@@ -223,7 +223,7 @@ class Deferred:
                 if layout is None or not all(map(list.__contains__, choices, layout.axes)):
                     layout = self._layouts[key] = layouts.learn(call, choices, bool(self.axis))
                 if not layout.probed and call.count > 1:
-                    layouts.probe(call, layout, self.mean)
+                    call_probes.probe(call, layout, self.mean)
                     layout.probed = True
                 made = Pass(call, layout, parameters)
                 self._retry([made], lambda: None)

@@ -8,7 +8,6 @@ one row as ordinary code beside a copy of itself.
 import copy
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,11 +19,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from hushgrad.clipping.batches import Batch, copy_batch, has_rows, map_leaves, take_rows
 from hushgrad.clipping.chance import Steady, seeded
-from hushgrad.clipping.probe import Probe
 from hushgrad.clipping.state import Snapshot
-from hushgrad.errors import HushgradError, IsolationWarning, ModelError
+from hushgrad.errors import HushgradError, ModelError
 
 Axes = tuple[int | None, ...]
+_COUNT = -1  # in place of an axis: the argument is the number of rows
 _MOST_GUESSES = 16
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size)
 
@@ -83,14 +82,15 @@ class Call:
             sizes = () if isinstance(leaf, nn.Parameter) else shape_of(leaf)
             fitting = [each for each, size in enumerate(sizes) if size == self.count]
             axes: list[int | None] = [*sorted(fitting, key=lambda each: each != axis)]
-            found.append(axes if index in drawn else [*axes, None])
+            counts = [_COUNT] if type(leaf) is int and leaf == self.count else []
+            found.append(axes if index in drawn else [*axes, None, *counts])
         return found
 
     def batch(self, axes: Axes, filler: int = 1) -> dict[int, Any]:
         """The leaves that have rows, with those along axis 0. Without rows, one is made up."""
         batch = {}
         for index, (leaf, axis) in enumerate(zip(self.leaves, axes, strict=True)):
-            if axis is not None:
+            if axis not in (None, _COUNT):
                 rows = leaf.movedim(axis, 0) if axis else leaf
                 batch[index] = rows if self.count else rows.new_full((1, *rows.shape[1:]), filler)
         return batch
@@ -103,6 +103,8 @@ class Call:
             axis = axes[index]
             if axis is None:
                 return self.leaves[index]
+            if axis == _COUNT:
+                return len(next(iter(batch.values())))
             return batch[index].movedim(0, axis).contiguous() if axis else batch[index]
 
         return self.apply(map_nest(fill, self.arguments))
@@ -202,10 +204,10 @@ class Layout:
     probed: bool = False
 
     def run_row(self, call: Call, row: Batch) -> Any:
-        return call.run(self.axes, row if self.copies == 1 else _repeat(row, self.copies))
+        return call.run(self.axes, row if self.copies == 1 else repeat(row, self.copies))
 
 
-def _repeat(row: Batch, times: int) -> Batch:
+def repeat(row: Batch, times: int) -> Batch:
     return take_rows(row, np.zeros(times, dtype=np.int64))
 
 
@@ -222,7 +224,7 @@ def steadily(call: Call, axes: Axes, batch: Batch) -> list[Tensor]:
 
 def _guesses(call: Call, choices: list[list[int | None]]) -> Iterator[tuple[Axes, int, int]]:
     for axes in itertools.islice(itertools.product(*choices), _MOST_GUESSES):
-        if any(axis is not None for axis in axes):
+        if any(axis not in (None, _COUNT) for axis in axes):
             for copies, filler in itertools.product((1, 2), (1,) if call.count else (1, 0)):
                 yield axes, copies, filler
 
@@ -238,7 +240,7 @@ def learn(call: Call, choices: list[list[int | None]], time_first: bool) -> Layo
         for axes, copies, filler in _guesses(call, choices):
             batch = call.batch(axes, filler)
             try:
-                one, two = (steadily(call, axes, _repeat(batch, k)) for k in (copies, 2 * copies))
+                one, two = (steadily(call, axes, repeat(batch, k)) for k in (copies, 2 * copies))
                 if len(one) != len(two):
                     raise ModelError(
                         "The model returns a tensor for each row. Stack them into one."
@@ -274,85 +276,3 @@ def _is_among(layout: Layout, first: list[Tensor], whole: list[Tensor], count: i
             if matches.sum() * count < 0.9 * matches.numel():
                 return False
     return True
-
-
-def probe(call: Call, layout: Layout, mean: bool) -> None:
-    """Refuses a model that keeps data, and warns where running rows alone changes a result."""
-    batch = map_leaves(_detach, take_rows(call.batch(layout.axes), np.arange(min(call.count, 4))))
-    device = next(call.module.parameters()).device
-
-    def summary(_: nn.Module, rows: Batch) -> Tensor:
-        count = len(next(iter(rows.values())))
-        ran = max(count, layout.copies)
-        results = tensors_of(call.run(layout.axes, rows if ran == count else _repeat(rows, ran)))
-        total = torch.zeros(ran, device=device)
-        for result, place in zip(results, layout.places, strict=False):
-            if place.axis is not None and result.is_floating_point() and result.numel():
-                values = result.movedim(place.axis, 0).float()
-                if place.interleaved:
-                    values = torch.unflatten(values, 0, (-1, ran)).transpose(0, 1)
-                values = values.reshape(ran, -1)
-                weights = torch.arange(values.shape[1], device=values.device).cos()
-                total = total + (values @ weights).to(device)
-        return total[:count]
-
-    snapshot = Snapshot(call.module.named_modules(), values=True)
-    Probe(call.module, summary, snapshot, device).run([batch], most=4)
-    if any(place.axis is None and not place.rank for place in layout.places):
-        _compare_losses(call, layout, batch, mean)
-
-
-def _compare_losses(call: Call, layout: Layout, batch: Batch, mean: bool) -> None:
-    rows = [take_rows(batch, np.array([row])) for row in range(min(call.count, 4))]
-    alone = [steadily(call, layout.axes, _repeat(row, layout.copies)) for row in rows]
-    together = steadily(call, layout.axes, batch)
-    for index, place in enumerate(layout.places):
-        if place.axis is None and not place.rank and together[index].is_floating_point():
-            joined = place.join(torch.stack([each[index] for each in alone]), layout.copies, mean)
-            tolerance = 1e-4 if joined.is_cpu and joined.element_size() >= 4 else 2e-2
-            if not torch.allclose(joined, together[index], tolerance, 1e-6, equal_nan=True):
-                warnings.warn(
-                    "The loss that the model computes ties the rows of a batch together, as a mean "
-                    "over all of its tokens does. It is now each row's own loss, "
-                    f"{'averaged' if mean else 'summed'} over the rows, which keeps the guarantee.",
-                    IsolationWarning,
-                    stacklevel=2,
-                )
-                return
-
-
-def _detach(leaf: Any) -> Any:
-    return leaf.detach() if isinstance(leaf, Tensor) else leaf
-
-
-def reads_padding(call: Call, layout: Layout, widths: Mapping[int, int]) -> bool:
-    """Whether one place less of padding changes a row's result. `widths` has the padded axis of
-    some leaves of `call.batch`. Padding is taken to be the longest run that ends any row."""
-    batch, best = map_leaves(_detach, call.batch(layout.axes)), (0, 0, False)
-    if len({batch[index].shape[axis] for index, axis in widths.items()}) > 1:
-        widths = dict([next(iter(widths.items()))])
-    for at_start in (False, True):
-        runs = []
-        for index, axis in widths.items():
-            values = batch[index].movedim(axis, 1)
-            values = (values if at_start else values.flip(1)).reshape(*values.shape[:2], -1)
-            runs.append((values == values[:, :1]).all(2).cumprod(1).sum(1).cpu())
-        longest, row = torch.stack(runs).amin(0).max(0)
-        best = max(best, (int(longest), int(row), at_start))
-    run, chosen, at_start = best
-    if run < 3:
-        return False
-    wide = take_rows(batch, np.full(layout.copies, chosen))
-    narrow = dict(wide)
-    for index, axis in widths.items():
-        narrow[index] = wide[index].narrow(axis, int(at_start), wide[index].shape[axis] - 1)
-    try:
-        pairs = zip(*(steadily(call, layout.axes, each) for each in (wide, narrow)), strict=True)
-    except (RuntimeError, ValueError, IndexError):
-        return False  # another argument has to match the width
-    return any(
-        a.shape == b.shape
-        and (a.float() - b.float()).norm()
-        > (1e-4 if a.is_cpu and a.element_size() >= 4 else 2e-2) * (a.float().norm() + 0.1)
-        for a, b in pairs
-    )

@@ -43,7 +43,7 @@ class _FedLoader(DataLoader[Any]):
     def __len__(self) -> int:
         """With a limit on a batch's size, this is only an estimate."""
         draws, most = self._feed.draws, self._feed.most
-        steps = len(draws)  # type: ignore[arg-type]
+        steps = len(draws)
         if most is None:
             return steps
         rows = draws.rows * draws.rate if isinstance(draws, Poisson) else self.batch_size

@@ -51,6 +51,11 @@ class PrivacyEngine:
     def __init__(self, *, accountant: str = "prv", secure_mode: bool = False) -> None:
         self.accountant = create_accountant(accountant)
         self.secure_mode = secure_mode
+        # Kept alive, so that a loop that drops what make_private returns is still refused.
+        self._session: Session | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_session": None}
 
     def _charge(self, noise_multiplier: float, sample_rate: float) -> None:
         self.accountant.step(noise_multiplier=noise_multiplier, sample_rate=sample_rate)
@@ -149,7 +154,8 @@ class PrivacyEngine:
             )
         else:
             data_loader = loaders.unsampled(data_loader, office)
-        private = DPOptimizer._around(Session(module, optimizer, office, settings))
+        self._session = Session(module, optimizer, office, settings)
+        private = DPOptimizer._around(self._session)
         handle = (GradSampleModule if wrap_model else GradSampleHooks)._around(module)
         return handle, private, *extra, data_loader
 

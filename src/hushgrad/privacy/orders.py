@@ -15,7 +15,7 @@ from hushgrad.privacy.accounting import Event
 def _divergences(noise: float, rate: float, orders: tuple[float, ...]) -> bounds.Floats:
     chosen = np.array(orders)
     if rate == 1:
-        return chosen / (2 * noise**2)
+        return np.array(chosen / (2 * noise**2))
     found, summed = np.empty(len(orders)), (chosen < 64) & (noise >= 0.1)
     if summed.any():
         found[summed] = bounds._integrate(noise, rate, chosen[summed])

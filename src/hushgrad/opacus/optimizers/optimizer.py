@@ -38,15 +38,15 @@ class DPOptimizer(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._session: Session = state["_session"]
-        self.original_optimizer = self._session.optimizer
+        self.original_optimizer: Optimizer = self._session.optimizer
         self.step_hook: Callable[[DPOptimizer], None] | None = None
         self._draws = 0
         session = ref(self._session)
 
         def refuse_bypass(*_: object) -> None:
-            if (own := session()) is not None and own.pending:
+            if (own := session()) is not None and own.enabled and (own.pending or own.stray):
                 raise PrivacyError(
-                    "step() was called on the original optimizer, which has no gradient. Use the "
+                    "step() was called on the original optimizer, which is not private. Use the "
                     "one that make_private returned."
                 )
 

@@ -67,7 +67,8 @@ class ModuleValidator:
 
         def fixed(layer: nn.Module) -> nn.Module:
             if id(layer) not in done:
-                new = done[id(layer)] = cls.FIXERS.get(type(layer), _repair)(layer, **kwargs)
+                repair: Callable[..., nn.Module] = cls.FIXERS.get(type(layer), _repair)
+                new = done[id(layer)] = repair(layer, **kwargs)
                 for name, child in list(new._modules.items()) if new is layer else ():
                     new._modules[name] = None if child is None else fixed(child)
             return done[id(layer)]
@@ -103,7 +104,7 @@ def _repair(
     if not replace_bn_with_in:
         new = nn.GroupNorm(num_groups or math.gcd(32, channels), channels, affine=layer.affine)
     elif type(layer) in _INSTANCE_NORMS:
-        new = _INSTANCE_NORMS[type(layer)](channels)  # type: ignore[index]
+        new = _INSTANCE_NORMS[type(layer)](channels)
     else:
         raise InputError(f"No InstanceNorm fits {type(layer).__name__}. Unset replace_bn_with_in.")
     if layer.affine:

@@ -10,7 +10,7 @@ from weakref import ReferenceType, ref
 import torch
 from torch import Tensor, nn
 
-from hushgrad.clipping import layouts
+from hushgrad.clipping import call_probes, layouts
 from hushgrad.clipping.deferred import Deferred, Pass
 from hushgrad.clipping.layouts import Call
 from hushgrad.clipping.state import Snapshot
@@ -63,6 +63,8 @@ def calls_of(model: nn.Module) -> "Calls | None":
 
 def let_go(model: nn.Module) -> None:
     """Makes the model an ordinary one again."""
+    if (calls := calls_of(model)) is not None:
+        calls.zero_grad()
     for module in model.modules():
         if isinstance(module._compiled_call_impl, _Catch):
             module._compiled_call_impl = module._compiled_call_impl.before
@@ -100,6 +102,7 @@ class Calls(ABC):
     def _secret(self) -> Any:
         return self.office.generators.secret({next(self.model.parameters()).device})
 
+    @torch._disable_dynamo  # unlike the public decorator, this does not load the compiler
     def run(
         self, module: nn.Module, function: Callable[..., Any], args: Sequence[Any], kwargs: Any
     ) -> Any:
@@ -121,14 +124,14 @@ class Calls(ABC):
         if ticket is None and empty:  # few models can run on no rows
             everything = dict(module.named_parameters())
             with suppress(ModelError):
-                made = self.engine.start(_on(call, empty), marks, everything)
+                made = self.engine.start(_on(call, empty), (), everything)
                 return self.engine.hand_over(made, lambda _: None)
         if ticket is None:
             return self._plainly(call, mark, why)
 
         layouts.refuse_packed(arguments.values())
         self.begin(ticket)
-        drawn = marks if mark and mark.ticket is ticket else {}
+        drawn = marks if mark and mark.ticket is ticket and ticket.count else {}
         try:
             made = self.engine.start(_on(call, ticket), drawn, parameters)
         except ModelError:
@@ -228,7 +231,7 @@ class Calls(ABC):
         notes[call.key()] = shapes, changes + bool(widths)
         if widths and is_thorough(changes + 1):
             with self.engine.running():
-                reads = layouts.reads_padding(call, made.layout, widths)
+                reads = call_probes.reads_padding(call, made.layout, widths)
             if reads:
                 self.office.void(
                     "The batches differ in width and the model reads their padding, so one row "
@@ -238,8 +241,13 @@ class Calls(ABC):
 
 
 def _on(call: Call, ticket: Ticket) -> Call:
-    leaves = [plain(leaf) for leaf in call.leaves]
-    return replace(call, leaves=leaves, count=ticket.count)
+    if not ticket.count:  # a list of no lengths needs a made-up entry, like the tensors
+        arguments = {
+            key: torch.zeros(0, dtype=torch.int64) if type(value) is list and not value else value
+            for key, value in call.arguments.items()
+        }
+        call = replace(call, arguments=arguments, leaves=layouts.flatten(arguments))
+    return replace(call, leaves=[plain(leaf) for leaf in call.leaves], count=ticket.count)
 
 
 def _is_part_of(tensor: Tensor, module: nn.Module) -> bool:

@@ -87,7 +87,9 @@ class Fetcher:
             batch = self._tensors.items(rows)
             return list(batch) if isinstance(batch, tuple) else batch, len(rows)
         items = self._items.items(rows)
-        return self._collator(items) if self._collator else (default_collate(items), len(rows))
+        if self._collator is None:
+            return default_collate(items), len(rows)
+        return self._collator(items, rows)
 
 
 def _as_it_is(fetched: Any) -> Any:

@@ -77,7 +77,7 @@ def _mean_by_row(func: Callable[..., Tensor], named: dict[str, Any], mark: Mark)
         return func(**named)
     if (count == 1 and not mark.whole) or (axis := _row_axis(named["input"], mark)) == "one":
         return func(**named)
-    losses = func(**{**named, "reduction": "none"})
+    losses: Tensor = func(**{**named, "reduction": "none"})
     if weight is not None:
         losses = losses / weight.mean()
     if complete or mark.selected:
@@ -88,7 +88,7 @@ def _mean_by_row(func: Callable[..., Tensor], named: dict[str, Any], mark: Mark)
             f"ignored, and it is not clear which of them belong to which row. {_OWN_LOSS}"
         )
     shape, within = ((count, -1), 1) if axis == "first" else ((-1, count), 0)
-    labels = counted.reshape(shape).sum(within).clamp(min=1)
+    labels: Tensor = counted.reshape(shape).sum(within).clamp(min=1)
     return (losses.reshape(shape).sum(within) / labels).mean()
 
 
@@ -199,7 +199,7 @@ def _check_scale(mark: Mark) -> None:
     declared = "mean" if office.mean else "sum"
     cause = f'The loss is not a {declared} over the rows, as loss_reduction="{declared}" says it is'
     fix = 'Use a mean with loss_reduction="mean", or a sum with loss_reduction="sum"'
-    terms = [term for term in mark.terms if term.kind and term.count == count]
+    terms = [term for term in mark.terms if term.kind and term.rows == count]
     # A divisor of the nominal batch size is a constant, unless the draw happens to fit it.
     uneven = office.batch_size % count and count % office.batch_size
     fixed = (1.0, 1 / office.batch_size) if uneven and office.mean else (1.0,)

@@ -35,11 +35,11 @@ _MOST_TERMS = 16
 
 
 class Term(NamedTuple):
-    """A summand of a loss: `factor` times the mean or the sum of `count` rows' losses."""
+    """A summand of a loss: `factor` times the mean or the sum of some rows' losses."""
 
     kind: str | None  # None until the rows are reduced
     factor: float  # NaN if it is unknown
-    count: int
+    rows: int
 
 
 @dataclass(frozen=True, slots=True)

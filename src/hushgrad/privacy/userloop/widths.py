@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hushgrad.clipping.batches import Batch, has_rows, leaves, map_leaves, take_rows
+from hushgrad.clipping.batches import Batch, Index, has_rows, leaves, map_leaves, take_rows
 from hushgrad.clipping.layouts import refuse_packed
 from hushgrad.errors import IsolationWarning, PrivacyWarning
 from hushgrad.privacy.collation import CollateFn, fresh_copy, join_rows, rough_size
@@ -66,6 +66,7 @@ class FixedWidth:
         self._collate_fn = collate_fn
         self._trusted, self._batches = True, 0
         self._constants: dict[int, Any] = {}
+        self._sizes = np.zeros(len(dataset), np.int64)
         self._kept = next((row for row in range(len(dataset)) if self._alone(dataset[row])), 0)
         item = dataset[self._kept]
         one, two = self._together([item]), self._together([item, item])
@@ -97,7 +98,8 @@ class FixedWidth:
     def _scan(self, dataset: Any, constants: list[int]) -> None:
         seen: dict[int, dict[tuple[int, ...], int]] = {index: {} for index in self._columns}
         for row in range(len(dataset)):
-            found = self._alone(dataset[row])
+            item = dataset[row]
+            found, self._sizes[row] = self._alone(item), rough_size(item)
             for index, column in self._columns.items() if found else ():
                 rows = column.rows(found[index])
                 seen[index].setdefault(tuple(getattr(rows, "shape", ())[1:]), row)
@@ -149,7 +151,7 @@ class FixedWidth:
         if added.any():
             column.fill = padded[added].double().mode().values.item()
 
-    def __call__(self, items: list[Any]) -> tuple[Batch, int]:
+    def __call__(self, items: list[Any], rows: Index) -> tuple[Batch, int]:
         """The batch, and its number of rows, which is 0 if the collator dropped them all."""
         if not self._columns:
             return self._together(items), len(items)
@@ -158,7 +160,7 @@ class FixedWidth:
             with suppress(Exception):  # if it is the user's mistake, it comes again below
                 batch = self._together(items)
                 columns = self._fit(leaves(batch))
-                if self._agrees(columns, items):
+                if self._agrees(columns, items, self._sizes[rows]):
                     return self._assemble(batch, columns), len(items)
         singles = [self._fit(found) for found in map(self._alone, items) if found]
         if self._trusted:
@@ -172,8 +174,7 @@ class FixedWidth:
             )
         if not singles:
             return None, 0
-        columns = {at: join_rows(tuple(each[at] for each in singles)) for at in self._columns}
-        return self._assemble(self._together(items), columns), len(singles)
+        return self._assemble(self._together(items), self._join(singles)), len(singles)
 
     def blank(self, dataset: Any, count: int) -> Batch:
         """A batch of no rows, or of one made-up row."""
@@ -187,16 +188,17 @@ class FixedWidth:
     def _fit(self, found: list[Any]) -> dict[int, Any]:
         return {index: column.fit(found[index]) for index, column in self._columns.items()}
 
-    def _agrees(self, columns: dict[int, Any], items: list[Any]) -> bool:
+    def _agrees(self, columns: dict[int, Any], items: list[Any], sizes: Index) -> bool:
         if any(len(rows) != len(items) for rows in columns.values()):
             return False
-        sizes = np.array([rough_size(item) for item in items])
         count = min(_THOROUGH_ROWS if is_thorough(self._batches) else 1, len(items))
         spots = {int(sizes.argmin()), int(sizes.argmax()), *random.sample(range(len(items)), count)}
-        return all(
-            padding(take_rows(columns, np.array([spot])), self._fit(self._alone(items[spot]))) == 0
-            for spot in spots
-        )
+        chosen = np.array(list(spots))
+        alone = self._join([self._fit(self._alone(items[spot])) for spot in chosen])
+        return padding(take_rows(columns, chosen), alone) == 0
+
+    def _join(self, singles: list[dict[int, Any]]) -> dict[int, Any]:
+        return {at: join_rows(tuple(each[at] for each in singles)) for at in self._columns}
 
     def _assemble(self, like: Batch, columns: dict[int, Any]) -> Batch:
         places = iter(range(len(leaves(like))))

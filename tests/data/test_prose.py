@@ -4,6 +4,7 @@ import pytest
 
 from hushgrad.data.readers import read
 from hushgrad.data.settings import DataSettings
+from hushgrad.data.splits import load_splits
 from hushgrad.errors import InputError
 
 
@@ -22,7 +23,33 @@ def rows_of(tmp_path, text, name="a.txt", **settings):
     ],
 )
 def test_a_row_is_a_paragraph_or_else_a_line(tmp_path, text, expected):
-    assert rows_of(tmp_path, text) == {"text": expected}
+    assert rows_of(tmp_path, text) == {"text": expected, "speaker": [None] * len(expected)}
+
+
+def test_the_kind_of_row_is_declared_or_else_owned_up_to(tmp_path):
+    assert rows_of(tmp_path, "a\nb\n\nc", passages="lines")["text"] == ["a", "b", "c"]
+    assert rows_of(tmp_path, "text\nb\n", passages="paragraphs")["text"] == ["text\nb"]
+    (tmp_path / "b.txt").write_text("a\nb\n")
+    for given, count in (({}, 1), ({"passages": "lines"}, 0)):
+        assert len(read(str(tmp_path / "b.txt"), DataSettings(**given))["train"].inferred) == count
+
+
+@pytest.mark.filterwarnings("ignore:'speaker' looks like an id")
+@pytest.mark.parametrize(
+    ("name", "row", "added"),
+    [
+        ("a.txt", "ANN:\nline {}\n\n", "They leave.\n\n"),
+        ("a.txt", "line {}\n\n", "ANN:\nHello.\n\n"),
+        ("a.jsonl", '{{"text": "line {}", "b": 1}}\n', '{"new": [1], "B": "x", "text": "a"}\n'),
+    ],
+)
+def test_an_odd_row_moves_no_other_across_the_split(tmp_path, name, row, added):
+    found = []
+    for first in ("", added):
+        (tmp_path / name).write_text(first + "".join(map(row.format, range(200))))
+        test = load_splits(DataSettings(data=str(tmp_path / name)), 0).test
+        found.append({text for text in test.column("text") if "line" in text})
+    assert found[0] == found[1]
 
 
 def test_a_table_named_txt_is_still_a_table(tmp_path):

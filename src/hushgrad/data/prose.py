@@ -13,6 +13,10 @@ from hushgrad.data.text import clean
 from hushgrad.errors import InputError
 
 SUFFIXES = (".txt", ".text")
+_PASSAGES = (
+    "Whether a row of the text is a line or a paragraph, which was read from the data. "
+    "Declare it with --passages."
+)
 _SPEAKER = re.compile(r"([^:\n]{1,60}):(?:\n|$)")
 
 
@@ -36,11 +40,13 @@ def asked_for(settings: DataSettings) -> bool:
     """Whether a folder's only text file is meant as plain text, and not as one label's examples."""
     pretrained = names_pretrained(getattr(settings, "model", None))
     chat = getattr(settings, "task", None) == "chat"
-    return _possible(settings) and bool(pretrained or chat or settings.input)
+    return _possible(settings) and bool(pretrained or chat or settings.input or settings.passages)
 
 
 def recognises(start: str, suffix: str, settings: DataSettings) -> bool:
     """A .txt file is a table if its first rows have tabs alike, or a header that names a column."""
+    if settings.passages is not None:
+        return True
     if suffix not in SUFFIXES or not _possible(settings):
         return False
     head = [line for line in start.split("\n", headers.HEAD)[: headers.HEAD] if clean(line)]
@@ -59,14 +65,17 @@ def read(content: Content, settings: DataSettings) -> Rows:
     if not len(filled):
         raise InputError(f"{content.source} is empty. Check the export.")
     parts = np.split(filled, np.flatnonzero(np.diff(filled) > 1) + 1)
-    spans = [(part[0], part[-1]) for part in parts] if len(parts) > 1 else [(n, n) for n in filled]
+    by_line = len(parts) == 1 if settings.passages is None else settings.passages == "lines"
+    spans = [(n, n) for n in filled] if by_line else [(part[0], part[-1]) for part in parts]
     texts = ["\n".join(map(str.rstrip, lines[first : last + 1])) for first, last in spans]
     origin = Origin(content.source, "Line", np.array([first + 1 for first, _ in spans]))
     if len(longest := max(texts, key=len)) > MAX_ROW:
         raise row_too_long(origin.place(texts.index(longest)))
-    columns = {"text": Cells.of(texts, "text", origin)}
-    # As in a play or a transcript, where a paragraph's first line says who speaks.
+    # As in a play or a transcript, where a paragraph's first line says who speaks. The column is
+    # there even if it is empty: the split hashes it, so no row may decide that for the others.
     speakers = [found[1] if (found := _SPEAKER.match(text)) else None for text in texts]
-    if settings.unit is not None or all(speakers):
-        columns["speaker"] = Cells.of(speakers, "speaker", origin)
-    return Rows(columns, content.source)
+    columns = {
+        "text": Cells.of(texts, "text", origin),
+        "speaker": Cells.of(speakers, "speaker", origin),
+    }
+    return Rows(columns, content.source, inferred=() if settings.passages else (_PASSAGES,))

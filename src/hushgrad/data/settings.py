@@ -10,7 +10,16 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 Share = Annotated[float, Field(gt=0, lt=1)]
 # The settings that say how files are written. They apply to any more data of the same kind.
-READING = ("encoding", "sheet", "columns", "decimal", "date_order", "label_suffix", "image_size")
+READING = (
+    "encoding",
+    "sheet",
+    "columns",
+    "decimal",
+    "date_order",
+    "passages",
+    "label_suffix",
+    "image_size",
+)
 
 
 class Settings(BaseModel):
@@ -71,6 +80,9 @@ class DataSettings(Settings):
     )
     date_order: Literal["day-first", "month-first"] | None = Field(
         None, description="How to read dates such as 01/02/2024."
+    )
+    passages: Literal["lines", "paragraphs"] | None = Field(
+        None, description="The rows of plain text. By default paragraphs, if blank lines part any."
     )
     label_suffix: str | None = Field(
         None, min_length=1, description="An ending to drop from the labels that have it."

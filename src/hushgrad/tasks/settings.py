@@ -22,8 +22,9 @@ class ModelSettings(Settings):
     model: str | None = Field(
         None,
         description="Text and sequences: gru, lstm or rnn; text also hf:NAME. Tables: mlp or "
-        "linear. Images: scattering, cnn, strided or mlp. Translation and chat: a Hugging Face "
-        "name or folder; translation also byte-longt5. Your own: package.module:factory.",
+        "linear. Images: scattering, cnn, keras-cnn, strided or mlp. Translation and chat: a "
+        "Hugging Face name or folder; translation also byte-longt5. Your own: "
+        "package.module:factory.",
     )
     labels: list[str] | None = Field(
         None, description="The labels, with commas between. Otherwise they are read from the data."

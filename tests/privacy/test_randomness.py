@@ -11,7 +11,7 @@ import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from scipy import stats
 
-from hushgrad import PrivacyError
+from hushgrad import PrivacyError, PrivateTraining
 from hushgrad.privacy.generators import Generators
 from hushgrad.privacy.noise import Noise
 from hushgrad.privacy.stream import Stream
@@ -176,3 +176,24 @@ def test_the_whole_twister_state_is_secret():
     with Generators(seeded()).secret():
         found = torch.rand(700)
     assert (found * 2**24).tolist() == [twister.getrandbits(32) % 2**24 for _ in range(700)]
+
+
+def test_every_pass_of_a_step_meets_the_same_coins_with_a_padding_collator():
+    model = torch.nn.Linear(1, 1, bias=False)
+
+    def loss_fn(model, x):
+        return random.choice([-10, 10]) * model(x[:, :1])[:, 0]
+
+    private = PrivateTraining(
+        model,
+        loss_fn,
+        [torch.ones(1 + row % 2) for row in range(20)],
+        noise_multiplier=1e-3,
+        steps=15,
+        batch_size=20,
+        collate_fn=lambda rows: torch.nn.utils.rnn.pad_sequence(rows, batch_first=True),
+        max_rows=10,
+    )
+    for batch in private:
+        private.backward(batch)
+        assert model.weight.grad.abs().item() == pytest.approx(1, abs=0.01)

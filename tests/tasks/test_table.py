@@ -9,8 +9,10 @@ import torch
 from sklearn import metrics as sk
 
 import hushgrad
+from hushgrad.data.rows import Rows
 from hushgrad.runs.folder import RunFolder
 from hushgrad.tasks import table_columns
+from hushgrad.tasks.settings import TaskSettings
 from hushgrad.tasks.table_columns import Column
 from tests.cli.helper import contents, train
 from tests.cli.helper import hushgrad as run_command
@@ -112,6 +114,15 @@ def test_a_row_is_encoded_alike_whatever_the_other_rows():
     assert together.square().sum(1) == pytest.approx(4, abs=1e-4)
     # Stored models rely on these.
     assert together[-1, [3, 30, 110, -1]].tolist() == pytest.approx(STORED_FEATURES, abs=1e-4)
+
+
+def test_the_order_of_declared_columns_does_not_come_from_the_data():
+    settings = TaskSettings(types={"b": "number", "a": "number"})
+    for order in ("aby", "bay"):
+        found = table_columns.find_columns(
+            Rows({name: ["1"] for name in order}, "rows"), settings, "y"
+        )
+        assert [column.name for column in found] == ["a", "b"]
 
 
 def test_only_what_the_statement_owns_up_to_comes_from_the_data(tmp_path):

@@ -150,6 +150,15 @@ class Space:
         flat = [p.reshape(len(p), math.prod(p.shape[1:])).to(self._dtype) for p in parts]
         return flat[0] if len(flat) == 1 else torch.cat(flat, 1)
 
+    @property
+    def shapes(self) -> list[torch.Size]:
+        return [part.shape for part in self._parts.values()]
+
+    def parts(self, values: Tensor) -> list[Tensor]:
+        """[rows, values], in the features' own shapes."""
+        flat = values.split([math.prod(shape[1:]) for shape in self.shapes], 1)
+        return [each.reshape(shape) for each, shape in zip(flat, self.shapes, strict=True)]
+
     def zeros(self) -> Tensor:
         return torch.zeros_like(self._origin)
 
@@ -160,10 +169,9 @@ class Space:
             values = values + offset
             if self._limits is not None:  # the sum may have been rounded past them
                 values = values.clamp_(*self._limits)
-        widths = [math.prod(part.shape[1:]) for part in self._parts.values()]
         moved = {
-            name: flat.reshape(part.shape).to(part.dtype).detach().requires_grad_(slopes)
-            for (name, part), flat in zip(self._parts.items(), values.split(widths, 1), strict=True)
+            name: new.to(part.dtype).detach().requires_grad_(slopes)
+            for (name, part), new in zip(self._parts.items(), self.parts(values), strict=True)
         }
         inputs = list(moved.values()) if slopes else []
         offsets, paths = {name: moved.pop(name) for name in self.layers}, iter(self._order)

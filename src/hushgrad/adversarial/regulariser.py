@@ -4,16 +4,17 @@ In short: a row's perturbation is a function of that row, the weights and fresh 
 the engine clips the gradients of a unit's clean and perturbed losses as one contribution.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import product
 from numbers import Real
 from typing import Any
 
 from torch import Tensor, nn
 
 from hushgrad.adversarial.climb import Climb, shifted_loss
-from hushgrad.clipping.batches import Batch, LossFn
-from hushgrad.clipping.stages import Pass, Staged
+from hushgrad.clipping.batches import Batch, LossFn, copy_batch
+from hushgrad.clipping.stages import Pass, Staged, slopes
 from hushgrad.errors import InputError
 from hushgrad.privacy import checks
 
@@ -87,7 +88,23 @@ class Adversarial(Staged):
         return shifted_loss(self.loss_fn, model, batch)
 
     def _witness(self) -> Staged:
-        # A loss can ignore zero padding and still have a gradient there, as a sum does.
         # Only L2's step is continuous, so that rounding cannot pass for a difference.
         climb = replace(self._climb, norm="2", steps=1, step_size=None, random_start=False)
         return self._with(_climb=climb, _clean=True, _multiplier=1.0, _ramp=0)
+
+    def _spares_padding(self, model: nn.Module, batches: tuple[Batch, Batch]) -> bool:
+        # A loss can ignore zero padding and still have a gradient there, as a sum does. However
+        # small that is, the padding would move.
+        wide, narrow = (self._climb.space(model, self.loss_fn, b, by_row=False) for b in batches)
+        origin, inputs = wide.at(None, slopes=True)
+        slope = wide.slope(slopes(self._one_pass(model, copy_batch(origin)), inputs))
+        return all(map(_fits_a_corner, wide.parts(slope), narrow.shapes))
+
+
+def _fits_a_corner(values: Tensor, shape: Sequence[int]) -> bool:
+    """Whether all that is not zero lies in a box of this shape, padded at either end."""
+    ends = [
+        [slice(n), slice(w - n, w)] if w > n else [slice(None)]
+        for w, n in zip(values.shape, shape, strict=True)
+    ]
+    return any(values[box].count_nonzero() == values.count_nonzero() for box in product(*ends))

@@ -22,12 +22,6 @@ class Coins:
 
     def __init__(self) -> None:
         self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
-        self._fresh = True
-
-    def start_pass(self) -> None:
-        if not self._fresh:
-            self.rewind()
-        self._fresh = False
 
     def rewind(self) -> None:
         random.setstate(self._python)

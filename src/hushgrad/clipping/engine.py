@@ -48,7 +48,7 @@ class Engine:
         coins = Coins()
 
         def loss(batch: Batch) -> Tensor:
-            coins.start_pass()
+            coins.rewind()
             return self._loss(batch)
 
         def attempt(looped: bool) -> Step:
@@ -84,10 +84,13 @@ class Engine:
         """Whether padding leaves a row's loss as it is; and whether the loss uses autocast."""
         device = next(self._model.parameters()).device
         snapshot = Snapshot(self._modules(), values=not self._probed)
-        probe = Probe(self._model, self._staged or self._loss_fn, snapshot, device)
+        probe = Probe(self._model, self._loss_fn, snapshot, device)
         try:
             with internals.uncompiled():
-                verdict = probe.agree(move_batch(padded, device), [move_batch(alone, device)], 1e-4)
+                padded, alone = move_batch((padded, alone), device)
+                verdict = probe.agree(padded, [alone], 1e-4)
+                if self._staged and not probe.ask(self._staged._spares_padding, (padded, alone)):
+                    verdict = False
         finally:
             snapshot.verify()
         return verdict, probe.met_autocast

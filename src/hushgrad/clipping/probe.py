@@ -1,7 +1,7 @@
 """What is learnt by running a few rows as ordinary code."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -89,6 +89,10 @@ class Probe:
             if all(same(losses, self._steady(together, seed, training)) for seed in (1, 2)):
                 return False
         return None
+
+    def ask(self, question: Callable[[nn.Module, Batch], Any], batch: Batch) -> Any:
+        """What some other code says when it runs the model, with dropout off."""
+        return Probe(self._model, question, self._snapshot, self._device)._steady(batch)
 
     def _losses(self, batch: Batch, seed: int = 0, mode: Steady | None = None) -> Any:
         batch = copy_batch(batch)

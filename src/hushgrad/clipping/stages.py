@@ -50,6 +50,10 @@ class Staged(ABC):
     def _witness(self) -> "Staged":
         """A loss with no randomness that depends on padding if this one does."""
 
+    @abstractmethod
+    def _spares_padding(self, model: nn.Module, batches: tuple[Batch, Batch]) -> bool:
+        """Whether the script leaves the padding alone, given a padded row and that row alone."""
+
     def _with(self, **changes: object) -> Self:
         other = copy.copy(self)
         vars(other).update(changes)
@@ -81,7 +85,7 @@ def run_plainly(
     terms, coins, count = [], Coins(), count_rows(batch)
 
     def run(batch: Batch, weight: float, inputs: Sequence[Tensor] = ()) -> Slopes:
-        coins.start_pass()  # as in the engine
+        coins.rewind()  # as in the engine
         losses = staged._one_pass(model, copy_batch(batch))
         require_row_losses(losses, count)
         if weight:

@@ -141,6 +141,11 @@ class Classification(Task):
         }
         return [need for need, asked in wanted.items() if asked]
 
+    @property
+    def keeps_rows_apart(self) -> bool:
+        """Whether the model is known to give a row the same scores in any batch."""
+        return self.factory is None and not self.name.startswith("hf-")
+
     def estimate(
         self, need: Need, dataset: Dataset, units: int, model: nn.Module, release: Release
     ) -> Floats:
@@ -148,7 +153,7 @@ class Classification(Task):
         if need == CLASS_WEIGHTS:
             return estimates.balanced_weights(truth, len(self.labels), release)
         # A model that we did not write might mix the rows of a batch, so it sees one at a time.
-        logits = self._unweighted(model, dataset, None if self.factory is None else 1)
+        logits = self._unweighted(model, dataset, None if self.keeps_rows_apart else 1)
         return estimates.fit_calibration(logits, truth, release)
 
     @property

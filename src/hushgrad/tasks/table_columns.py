@@ -100,7 +100,8 @@ def find_columns(rows: Rows, settings: TaskSettings, label: str) -> list[Column]
             found.append(declared[name])
         elif name != label and (kind := cells(rows, name).kind()) != "text":
             found.append(Column(name=name, type=kind, declared=False))
-    return found
+    # The order of JSON's keys can hang on one row, and nothing would be listed as inferred.
+    return sorted(found, key=lambda c: c.name) if all(c.declared for c in found) else found
 
 
 def _points(column: Column, values: Cells) -> NDArray[np.float64]:

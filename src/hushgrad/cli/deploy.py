@@ -142,7 +142,7 @@ def coordinate(
         with display:
             result = coordinate(plan, address, registered, settings, display, after_training)
     except KeyboardInterrupt:
-        if display.training:
+        if plan.out is not None and Path(plan.out, "private").expanduser().is_dir():
             again = ["--out", str(plan.out), "--keys", settings.keys, "--listen", settings.listen]
             output.say(f"Stopped. To go on: hushgrad coordinate {shlex.join(again)} --resume")
         raise typer.Exit(130) from None
@@ -208,8 +208,10 @@ def join(
     require_limit(settings)
     require_flower()
     credentials = SiteKeys.read(settings.keys)
+    from hushgrad.data import named
+
     for path in filter(None, (data, settings.share_metrics)):
-        if not Path(path).expanduser().exists():
+        if not (Path(path).expanduser().exists() or named.recognises(Path(path))):
             raise InputError(
                 f"{path} does not exist. A site trains on a file or folder of its own."
             )

@@ -59,6 +59,7 @@ def coordinate(
             terms = _terms(RunFolder(str(config.out)).record())
             sites.offer(terms, frozen(model, whole.level != "none"))
             say(f"Listening on {link.address}. Sites join with --accept {terms.code}")
+            sites.gather()
 
         def ended(folder: RunFolder, *trained: Any) -> None:
             files.write_json(folder.private / _SITES, "sites", {"sites": sites.summary()})

@@ -153,12 +153,16 @@ class Link:
         app = state.store_fab(Fab("", records.EMPTY_APP, {}))
         owner, kind = NOOP_FLWR_AID, TaskType.SERVER_APP
         run_id = state.create_run("hushgrad", "1", app, {}, NOOP_FEDERATION_ID, None, owner, kind)
+        self._keep_running(run_id)
+        return run_id
+
+    def _keep_running(self, run_id: int) -> None:
+        state = self.state
         task = cast(int, state.get_run_info(run_ids=[run_id])[0].primary_task_id)
         state.claim_task(task)
         state.activate_task(task)
         # The run's ServerApp is this process, so it needs no heartbeat to be known alive.
         state.task_token_store[task].active_until = datetime.max.replace(tzinfo=UTC)
-        return run_id
 
     def _post(self, message: Message) -> Message:
         message.metadata.__dict__["_message_id"] = message.object_id

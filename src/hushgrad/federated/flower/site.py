@@ -23,7 +23,7 @@ from hushgrad.federated.flower.ledgers import Account, Ledgers
 from hushgrad.federated.flower.letters import FINISH, OFFER, TRAIN, Letter, frozen
 from hushgrad.federated.flower.settings import SiteSettings, require_limit
 from hushgrad.federated.flower.terms import Terms
-from hushgrad.federated.jobs import site_client
+from hushgrad.federated.terms import site_client
 from hushgrad.federated.updates import Weights, assign, fits, shared
 from hushgrad.privacy.ledger import Ledger
 from hushgrad.runs import checkpoint, files

@@ -56,9 +56,14 @@ class Sites(Transport):
     def offer(self, terms: Terms, frozen: Weights) -> None:
         self._offer = Letter(OFFER, {"run": self._run, "terms": terms.model_dump()}, frozen)
 
-    def train(self, round: int, clients: Index, weights: Weights) -> list[Update]:
+    def gather(self) -> None:
+        """Wait for every site before the first round, and for enough of them before the others."""
         with _interruptible():
             self._gather()
+
+    def train(self, round: int, clients: Index, weights: Weights) -> list[Update]:
+        self.gather()
+        with _interruptible():
             return list(self._play(round, clients, weights))
 
     def _play(self, round: int, clients: Index, weights: Weights) -> Iterator[Update]:
@@ -67,7 +72,9 @@ class Sites(Transport):
         free = [name for name in drawn if self._seats[name].ready and not self._seats[name].asked]
         self._send(free, Letter(TRAIN, {"run": self._run, "round": round}, weights))
         waiting, end = set(free), time.monotonic() + self._settings.round_timeout
-        while waiting and time.monotonic() < end:
+        late = False
+        while waiting and not late:
+            late = time.monotonic() >= end
             for name, reply in self._attend():
                 if name in waiting:
                     waiting.remove(name)
@@ -109,14 +116,13 @@ class Sites(Transport):
         self._run, self._tally = state["run"], tally
 
     def _gather(self) -> None:
-        """Wait for every site before the first round, and for enough of them before the others."""
         settings, end, said = self._settings, time.monotonic() + self._settings.wait, False
         while True:
+            late = said and time.monotonic() >= end
             self._attend()
             wanted = [name for name in self._names if not self._tally[name]["spent"]]
             absent = [n for n in wanted if not self._seats[n].ready or self._seats[n].asked]
             enough = len(wanted) - len(absent) >= min(settings.min_sites, len(wanted))
-            late = time.monotonic() >= end
             if not absent or (enough and (self._gathered or late)):
                 break
             if late:

@@ -124,7 +124,7 @@ class SuperNode:
         self._news.wait(2)
         self._news.clear()
         lost = self._failing_since is not None and time.monotonic() - self._failing_since > 10
-        if self._process.poll() is not None or (lost and self._started.is_set()):
+        if self._process.poll() is not None or lost:
             raise Disconnected(" ".join(self._said))
         if not self._started.is_set():
             return False

@@ -9,7 +9,12 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from hushgrad.adversarial.settings import AdversarialSettings
 from hushgrad.errors import InputError
-from hushgrad.federated.config import NOT_FEDERATED, FederatedConfig, FederationSettings, require_sound
+from hushgrad.federated.config import (
+    NOT_FEDERATED,
+    FederatedConfig,
+    FederationSettings,
+    require_sound,
+)
 from hushgrad.training.settings import LoopSettings, PrivacySettings
 
 # What each site says for itself: how its file is written, and how its machine works.

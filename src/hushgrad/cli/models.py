@@ -69,6 +69,11 @@ def _data_source(task: str, inputs: list[str], file: str | None) -> str | None:
             raise InputError("This model reads a table. Give one file: hushgrad predict RUN FILE")
         return inputs[0] if inputs else file or "-"
     source = inputs[0] if task == "image" and len(inputs) == 1 else file
+    # It loads pyarrow, which --help must not wait for.
+    from hushgrad.data import named
+
+    if source and named.recognises(Path(source)):
+        return source
     name = Path((source or "").lower().removesuffix(".gz"))
     return source if name.suffix in _DATA_FILES or name.name.endswith("ubyte") else None
 

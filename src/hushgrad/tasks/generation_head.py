@@ -3,7 +3,7 @@
 A few hundred units can pay for little noise only if each gives all its rows to many steps, and a
 CPU cannot run a whole model that often. With the body frozen it runs once, and a step then touches
 only the few likeliest tokens at each place. A row's states depend on that row alone, so clipping
-and noise mean what they always do.
+and noise mean what they always do. The loss is then a stand-in, so figures use the whole model.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping

@@ -79,17 +79,7 @@ def training_defaults(
 ) -> dict[str, Any]:
     plain = bool(settings.get("no_privacy"))
     if spec.head_only:
-        sgd = settings.get("optimizer", "sgd") == "sgd"
-        rule = {"optimizer": "sgd", "momentum": 0.6, "lr": 4 if plain else 30} if sgd else {}
-        size = max(units // 8, 1) if plain else max(units // 2, 1)
-        return {
-            "epochs": 10,
-            "batch_size": size,
-            "clipping": "automatic",
-            "lr": 0.03,
-            "eval_every": 5,
-            **rule,
-        }
+        return _head_defaults(units, settings)
     lr = (1e-3 if plain else 3e-3) if spec.lora else (1e-4 if plain else 3e-4)
     lr = 3e-3 if spec.model == models.BYTES else lr
     small = 16 if settings.get("unit") is None else 2
@@ -102,3 +92,16 @@ def training_defaults(
         # The plain loop would pad hundreds of rows to their longest.
         **({"max_rows": max(2048 // spec.max_length, 1)} if plain else {}),
     }
+
+
+def _head_defaults(units: int, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Noise builds up with the sum of the rates, so fewer units get a lower one."""
+    rows = settings.get("unit") is None
+    size = max(min(units // 5, 4096) if rows else min(units * 7 // 10, 256), 1)
+    found = {"epochs": 12, "batch_size": size, "clipping": "automatic", "eval_every": 4}
+    if settings.get("optimizer", "sgd") != "sgd":
+        return {**found, "lr": 0.01}
+    # The mean of rows' unit vectors is about a fifth as long as that of dialogues'.
+    private = 65 * min(units / 2000, 1) if rows else 13 * min(units / 350, 1)
+    lr = 30 * min(size / (256 if rows else 16), 1) if settings.get("no_privacy") else private
+    return {**found, "optimizer": "sgd", "momentum": 0.6, "lr": lr}

@@ -5,6 +5,7 @@ transformers and peft are optional, and slow to load, so each is imported where 
 
 import copy
 import json
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
@@ -249,4 +250,9 @@ def add_lora(model: Any, rank: int, *, output: bool = True) -> nn.Module:
 
 def merged(model: Any) -> Any:
     """A plain transformers model, with any adapters folded into its weights."""
-    return copy.deepcopy(model).merge_and_unload() if hasattr(model, "peft_config") else model
+    if not hasattr(model, "peft_config"):
+        return model
+    with warnings.catch_warnings():
+        # peft says so of any T5 whose output layer was never tied.
+        warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")
+        return copy.deepcopy(model).merge_and_unload()

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import safetensors.torch
 import torch
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from hushgrad.clipping.batches import Batch
@@ -21,8 +21,8 @@ from hushgrad.tasks.base import WEIGHTS
 from hushgrad.tasks.classification import INFERRED_LABELS, find_labels
 from hushgrad.tasks.options import model_options
 from hushgrad.tasks.settings import TaskSettings
+from hushgrad.tasks.specified import LabelledSpec, Specified
 from hushgrad.tasks.tokens import (
-    TokenClassification,
     TokenRows,
     cut_note,
     text_columns,
@@ -35,15 +35,9 @@ _MAX_LENGTH, _RANK = 128, 8
 _TEXTS_AT_ONCE = 4096
 
 
-class PretrainedSpec(BaseModel):
+class PretrainedSpec(LabelledSpec):
     """It holds the config and the tokenizer, so a run needs its source only to begin."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    input: str
-    label: str
-    labels: list[str]
-    labels_declared: bool
     model: str | None  # hf:NAME, or None for a folder
     lora: bool
     lora_rank: NonNegativeInt
@@ -52,12 +46,14 @@ class PretrainedSpec(BaseModel):
     tokenizer: str = Field(repr=False)
 
 
-class PretrainedText(TokenClassification):
+class PretrainedText(Specified[PretrainedSpec]):
     name = "hf-text"
+    spec_type = PretrainedSpec
     aliases = ("text",)
 
     def __init__(self, spec: PretrainedSpec, source: pretrained.Source | None = None) -> None:
-        self._spec, self._source = spec, source
+        super().__init__(spec)
+        self._source = source
 
     @classmethod
     def suits(cls, rows: Rows, settings: TaskSettings) -> bool:
@@ -94,18 +90,6 @@ class PretrainedText(TokenClassification):
             tokenizer=tokenizer.backend_tokenizer.to_str(),
         )
         return cls(spec, source)
-
-    @classmethod
-    def from_spec(cls, spec: Mapping[str, Any]) -> Self:
-        return cls(PretrainedSpec(**spec))
-
-    @property
-    def spec(self) -> dict[str, Any]:
-        return self._spec.model_dump()
-
-    @property
-    def labels(self) -> list[str]:
-        return list(self._spec.labels)
 
     @property
     def padding(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from hushgrad.clipping.batches import Batch
@@ -16,8 +16,8 @@ from hushgrad.tasks import recurrent
 from hushgrad.tasks.classification import INFERRED_LABELS, find_labels
 from hushgrad.tasks.options import model_options, require_model
 from hushgrad.tasks.settings import TaskSettings
+from hushgrad.tasks.specified import LabelledSpec, Specified
 from hushgrad.tasks.tokens import (
-    TokenClassification,
     TokenRows,
     cut_note,
     text_columns,
@@ -31,13 +31,7 @@ _MAX_LENGTH = 256
 _INPUT_SCALE = 8
 
 
-class SequenceSpec(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    input: str
-    label: str
-    labels: list[str]
-    labels_declared: bool
+class SequenceSpec(LabelledSpec):
     alphabet: str
     max_length: PositiveInt
     model: str
@@ -51,11 +45,9 @@ class SequenceSpec(BaseModel):
     dropout: float = 0
 
 
-class SequenceClassification(TokenClassification):
+class SequenceClassification(Specified[SequenceSpec]):
     name = "sequence"
-
-    def __init__(self, spec: SequenceSpec) -> None:
-        self._spec = spec
+    spec_type = SequenceSpec
 
     @classmethod
     def suits(cls, rows: Rows, settings: TaskSettings) -> bool:
@@ -92,18 +84,6 @@ class SequenceClassification(TokenClassification):
         )
         recurrent.check_cell(model, spec.activation, spec.chrono)
         return cls(spec)
-
-    @classmethod
-    def from_spec(cls, spec: Mapping[str, Any]) -> Self:
-        return cls(SequenceSpec(**spec))
-
-    @property
-    def spec(self) -> dict[str, Any]:
-        return self._spec.model_dump()
-
-    @property
-    def labels(self) -> list[str]:
-        return list(self._spec.labels)
 
     @property
     def padding(self) -> int:

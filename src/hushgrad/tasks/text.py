@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from hushgrad.clipping.batches import Batch
@@ -15,8 +15,8 @@ from hushgrad.tasks import recurrent
 from hushgrad.tasks.classification import INFERRED_LABELS, find_labels
 from hushgrad.tasks.options import model_options, require_model
 from hushgrad.tasks.settings import TaskSettings
+from hushgrad.tasks.specified import LabelledSpec, Specified
 from hushgrad.tasks.tokens import (
-    TokenClassification,
     TokenRows,
     cut_note,
     text_columns,
@@ -29,13 +29,7 @@ START, END, PADDING = 256, 257, 258
 INFERRED_TYPE = "That the input is text, which was read from the data. Declare it with --input."
 
 
-class TextSpec(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    input: str = "text"
-    label: str = "label"
-    labels: list[str]
-    labels_declared: bool
+class TextSpec(LabelledSpec):
     type_declared: bool = True
     model: str = "gru"
     embedding_size: PositiveInt = 32
@@ -62,11 +56,9 @@ def _is_declared(rows: Rows, settings: TaskSettings) -> bool:
     return headers.match("text", [_only_feature(rows, settings) or ""]) is not None
 
 
-class TextClassification(TokenClassification):
+class TextClassification(Specified[TextSpec]):
     name = "text"
-
-    def __init__(self, spec: TextSpec) -> None:
-        self._spec = spec
+    spec_type = TextSpec
 
     @classmethod
     def suits(cls, rows: Rows, settings: TaskSettings) -> bool:
@@ -95,18 +87,6 @@ class TextClassification(TokenClassification):
         )
         recurrent.check_cell(model, spec.activation, spec.chrono)
         return cls(spec)
-
-    @classmethod
-    def from_spec(cls, spec: Mapping[str, Any]) -> Self:
-        return cls(TextSpec(**spec))
-
-    @property
-    def spec(self) -> dict[str, Any]:
-        return self._spec.model_dump()
-
-    @property
-    def labels(self) -> list[str]:
-        return list(self._spec.labels)
 
     @property
     def padding(self) -> int:

@@ -297,7 +297,7 @@ class Translation(Generative):
         if self._joins:
             parts = [[[" ".join(text.splitlines())]] for text in given]
         else:
-            parts = [[turns.turns(line.strip()) for line in text.splitlines()] for text in given]
+            parts = list(map(turns.by_line, given))
         flat = [turn for text in parts for line in text for turn in line]
         written = iter(self.translate(model, flat))
         found = (

@@ -5,7 +5,7 @@ Whatever is made here comes from one dialogue's own text, so it stays inside tha
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 # A turn's sides: the source alone, or the source and the target.
 Sides = tuple[str, ...]
@@ -34,7 +34,7 @@ def without_labels(text: str, labels: Iterable[str]) -> str:
     return text
 
 
-def _turn_starts(text: str) -> list[int]:
+def _turn_starts(text: str, known: Collection[str | None] = ()) -> list[int]:
     """In joined turns: the opening speaker again, or a label that recurs or follows a sentence."""
     if (first := speaker(text)) is None:
         return []
@@ -44,13 +44,20 @@ def _turn_starts(text: str) -> list[int]:
     counts = Counter(each[1] for each in labels)
     for each in labels:
         before = text[: each.start()].rstrip()[-1:]
-        if before != ":" and (counts[each[1]] > 1 or before in ".!?…。！？"):
+        if before != ":" and (counts[each[1]] > 1 or each[1] in known or before in ".!?…。！？"):
             starts.add(each.start())
     return sorted(starts)
 
 
-def turns(text: str) -> list[str]:
-    starts = [0, *_turn_starts(text)]
+def by_line(text: str) -> list[list[str]]:
+    """The turns of each line. Whoever opens one line is a speaker in them all."""
+    lines = [line.strip() for line in text.splitlines()]
+    known = set(map(speaker, lines))
+    return [turns(line, known) for line in lines]
+
+
+def turns(text: str, known: Collection[str | None] = ()) -> list[str]:
+    starts = [0, *_turn_starts(text, known)]
     return [text[a:b].strip() for a, b in zip(starts, [*starts[1:], None], strict=True)]
 
 

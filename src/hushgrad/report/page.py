@@ -3,13 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 from markupsafe import Markup
 
-from hushgrad.report import charts
+from hushgrad.report import attack, audit, charts, federation, personal
 from hushgrad.report.charts import Chart, Series
 from hushgrad.report.findings import Findings
 from hushgrad.report.heat import Picture
@@ -42,11 +40,10 @@ def report_page(run: Run, chosen: Sequence[Picture] = ()) -> bytes:
         fit=_fit(found) if found and found.points else None,
         pictures=chosen or stored,
         chosen=bool(chosen),
-        **{
-            name: find_spec(f"hushgrad.report.{name}")
-            and import_module(f"hushgrad.report.{name}").section(run)
-            for name in ("audit", "personal", "attack", "federation")
-        },
+        audit=audit.section(run),
+        personal=personal.section(run),
+        attack=attack.section(run),
+        federation=federation.section(run),
     )
 
 

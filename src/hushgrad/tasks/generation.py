@@ -171,7 +171,7 @@ class Generative(Task):
             fit = np.count_nonzero(
                 widths * np.arange(1, len(widths) + 1) <= (room or _TOKENS_AT_ONCE)
             )
-            rows = np.arange(start, start + max(fit, 1))
+            rows = np.arange(start, start + max(int(fit), 1))
             yield move(fetch(dataset, rows, self.collate), device)
             start += len(rows)
 
@@ -233,7 +233,8 @@ class Generative(Task):
         distinct = {each["tokens"].tobytes(): item(each["tokens"]) for each in items}
         keys = sorted(distinct, key=len)
         decode, beams = Decoder(self.opening, self.ends, self.padding), self._spec.beams
-        ordered, written = [distinct[key] for key in keys], []
+        ordered = [distinct[key] for key in keys]
+        written: list[list[int]] = []
         with head.folded(model):
             for batch in self.batches(model, ordered, max_rows, _TOKENS_WRITING // beams):
                 limits = [

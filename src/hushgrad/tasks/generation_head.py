@@ -64,7 +64,7 @@ def folded(model: Any, *, changed: bool = True) -> Iterator[None]:
         return
     layer = head.layer
     if changed:
-        layer = nn.Linear(*head.weight.shape[::-1], bias=False, device="meta")
+        layer = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
         weight = torch.addmm(head.weight, head.change.detach(), head.whitening.T)
         layer.weight, layer.bias = nn.Parameter(weight, requires_grad=False), head.layer.bias
     model.set_output_embeddings(layer)

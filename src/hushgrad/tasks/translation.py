@@ -137,7 +137,11 @@ class Translation(Generative):
             for text in given
         ]
         limit = (spec.max_length, spec.max_target_length)[side]
-        options = {"truncation": cut, "max_length": limit if cut else None, "verbose": False}
+        options: dict[str, Any] = {
+            "truncation": cut,
+            "max_length": limit if cut else None,
+            "verbose": False,
+        }
         options |= {"text_target" if side else "text": whole, "split_special_tokens": True}
         return list(self._told(**options)["input_ids"]) if whole else []
 

@@ -48,4 +48,4 @@ def own_code(tokenizer: Any, language: str | None, side: str) -> str | None:
             f"This model must be told its languages by its own codes, such as "
             f"{', '.join(near or known[:6])}. Give one as --{side}-language."
         )
-    return found[0]
+    return str(found[0])

@@ -6,7 +6,7 @@ from pathlib import Path
 import typer
 from mkdocs.structure.files import File
 
-from hushgrad.cli import app
+from hushgrad.cli import commands
 
 ROOT = Path(__file__).parent.parent
 
@@ -23,7 +23,8 @@ def cell(text: str) -> str:
 
 def command_reference() -> str:
     lines = ["# Command reference", "", "This is what `hushgrad COMMAND --help` prints."]
-    for name, command in typer.main.get_command(app).commands.items():
+    for name in commands.COMMANDS:
+        command = commands.load(name)
         context = typer.Context(command, info_name=f"hushgrad {name}")
         usage = " ".join([context.info_name, *command.collect_usage_pieces(context)])
         lines += ["", f"## {name}", "", f"    {usage}", "", command.help, ""]

@@ -14,6 +14,7 @@ from PIL import Image
 
 import hushgrad
 from hushgrad.cli import app
+from hushgrad.cli.commands import load
 from hushgrad.runs.config import recipes
 from tests.cli.helper import PLAIN, train, write_words
 from tests.cli.helper import hushgrad as run
@@ -133,9 +134,13 @@ def test_commands_have_real_flags_and_recipes(name):
         if first.startswith("-"):
             assert first in [flag for option in group.params for flag in option.opts]
             continue
-        given = group.commands[first].make_context(first, rest).params
+        given = load(first).make_context(first, rest).params
         config = given.get("config")
-        assert config is None or config.endswith(".toml") or config in recipes()
+        assert (
+            config is None
+            or config.endswith(".toml")
+            or config in recipes("train" if first in ("train", "budget") else "federate")
+        )
 
 
 def test_every_page_is_in_the_readme():

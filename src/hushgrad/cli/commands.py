@@ -39,6 +39,7 @@ class Commands(typer.core.TyperGroup):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
+        self.suggest_commands = False  # click does, and both would
         for name, (_, summary) in COMMANDS.items():
             self.add_command(typer.core.TyperCommand(name, short_help=summary))
 

@@ -102,6 +102,25 @@ def test_sound_losses_run(name, count):
     assert_exact(mlp(), table(count), SOUND[name], max_norm=1.5)
 
 
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_mean_in_16_bits_does_not_let_the_row_count_rescale_the_rows(inside):
+    class Model(nn.Linear):
+        def forward(self, x, y):
+            return F.l1_loss(super().forward(x), y) if inside else super().forward(x)
+
+    def loss(model, batch):
+        return model(*batch) if inside else F.l1_loss(model(*batch), batch[1])
+
+    x = torch.ones(255, 1, dtype=torch.bfloat16)
+    run = private(Model(1, 1, False).bfloat16(), TensorDataset(x, -9 * x), max_grad_norm=2)
+    batch = next(iter(run.loader))
+    total = loss(run.model, batch)
+    assert total.dtype == torch.float32
+    total.backward()
+    run.optimizer.step()
+    assert gradient(run.model) == 1
+
+
 def test_a_declared_sum():
     assert_exact(mlp(), table(), lambda m, b: by_row(m, b).sum(), loss_reduction="sum")
 
@@ -128,6 +147,10 @@ COUPLED = {
     ),
     "count by hand": (
         lambda m, b: (by_row(m, b) * (b[1] > 0)).sum() / (b[1] > 0).sum(),
+        "statistic",
+    ),
+    "count through Python": (
+        lambda m, b: (by_row(m, b) * (b[1] > 0)).sum() / (b[1] > 0).sum().item(),
         "statistic",
     ),
     "weights from the batch": (

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad.clipping.batches import Batch, map_leaves, take_rows
-from hushgrad.clipping.layouts import Call, Layout, repeat, steadily, tensors_of
+from hushgrad.clipping.layouts import LOSS, Call, Layout, repeat, steadily, tensors_of
 from hushgrad.clipping.probe import Probe
 from hushgrad.clipping.state import Snapshot
 from hushgrad.errors import IsolationWarning
@@ -37,7 +37,7 @@ def probe(call: Call, layout: Layout, mean: bool) -> None:
 
     snapshot = Snapshot(call.module.named_modules(), values=True)
     Probe(call.module, summary, snapshot, device).run([batch], most=4)
-    if any(place.axis is None and not place.rank for place in layout.places):
+    if LOSS in layout.places:
         _compare_losses(call, layout, batch, mean)
 
 
@@ -46,7 +46,7 @@ def _compare_losses(call: Call, layout: Layout, batch: Batch, mean: bool) -> Non
     alone = [steadily(call, layout.axes, repeat(row, layout.copies)) for row in rows]
     together = steadily(call, layout.axes, batch)
     for index, place in enumerate(layout.places):
-        if place.axis is None and not place.rank and together[index].is_floating_point():
+        if place == LOSS and together[index].is_floating_point():
             joined = place.join(torch.stack([each[index] for each in alone]), layout.copies, mean)
             tolerance = 1e-4 if joined.is_cpu and joined.element_size() >= 4 else 2e-2
             if not torch.allclose(joined, together[index], tolerance, 1e-6, equal_nan=True):

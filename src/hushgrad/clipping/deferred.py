@@ -27,10 +27,10 @@ from hushgrad.clipping.checkpoints import checkpointing
 from hushgrad.clipping.engine import _explain
 from hushgrad.clipping.gather import Gatherer, cohorts
 from hushgrad.clipping.isolation import Workarounds
-from hushgrad.clipping.layouts import Call, Layout
+from hushgrad.clipping.layouts import LOSS, Call, Layout
 from hushgrad.clipping.memory import is_out_of_memory
 from hushgrad.clipping.passes import Forward, Sink
-from hushgrad.clipping.precision import autocasts, exactly
+from hushgrad.clipping.precision import autocasts, exactly, precise
 from hushgrad.clipping.signals import NeedsExactShapes, NeedsLoop
 from hushgrad.clipping.state import Snapshot
 from hushgrad.errors import HushgradError, ModelError, SlowPathWarning
@@ -121,12 +121,15 @@ class Pass:
     def gather(self) -> None:
         """Fills the slots. Results that end at their row's length are padded with zeros."""
         order = np.concatenate([rows for rows, _ in self.parts]).argsort()
+        losses = [index for index, place in enumerate(self.layout.places) if place == LOSS]
         for results in zip(*(results for _, results in self.parts), strict=True):
             joined = results[0].detach()
             if len(results) > 1:
                 shape = np.max([each.shape for each in results], axis=0)[1:]
                 joined = torch.cat([_pad(each.detach(), shape) for each in results])
                 joined = joined[to_device(order, joined.device)]
+            if len(self.slots) in losses and joined.is_floating_point():
+                joined = joined.to(precise(joined.dtype))  # so that 1 / count is not rounded much
             wanted = any(each.requires_grad for each in results)
             self.slots.append(joined[: self.call.count].requires_grad_(wanted))
 
@@ -137,7 +140,7 @@ class Pass:
         for result, seed in zip(results, seeds, strict=True):
             if seed is not None and result.requires_grad:
                 own = seed if len(self.parts) == 1 else seed[to_device(rows, seed.device)]
-                found.append((result, own[tuple(map(slice, result.shape))]))
+                found.append((result, own[tuple(map(slice, result.shape))].to(result.dtype)))
         return found
 
     def pull_back(self, seeds: Seeds, sink: Sink | None) -> Sequence[Tensor | None]:

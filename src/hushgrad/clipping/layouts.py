@@ -177,6 +177,9 @@ class Place:
         return stacked.movedim(0, inner).flatten(self.axis, self.axis + 1).contiguous()
 
 
+LOSS = Place(0, None)
+
+
 def _place(one: Tensor, two: Tensor, time_first: bool) -> Place:
     """From the results for some rows, and for twice as many of the same."""
     if one.shape == two.shape:

@@ -9,6 +9,7 @@ from weakref import ReferenceType, ref
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from hushgrad.clipping import call_probes, layouts
 from hushgrad.clipping.deferred import Deferred, Pass
@@ -102,7 +103,7 @@ class Calls(ABC):
     def _secret(self) -> Any:
         return self.office.generators.secret({next(self.model.parameters()).device})
 
-    @torch._disable_dynamo  # unlike the public decorator, this does not load the compiler
+    @_disable_dynamo  # unlike the public decorator, this does not load the compiler
     def run(
         self, module: nn.Module, function: Callable[..., Any], args: Sequence[Any], kwargs: Any
     ) -> Any:

@@ -54,6 +54,10 @@ def compute(
             mark = replace(mark, fault=mark.fault or fault)
     if reduction not in ("mean", "batchmean"):
         return func(**named), mark if reduction == "none" else mark.reduced("sum")
+    for name, value in named.items():
+        # In 16 bits, 1 / count is rounded so coarsely that the count would rescale every row.
+        if isinstance(value, Tensor) and value.is_floating_point() and value.element_size() < 4:
+            named[name] = value.float()
     if not mark.ticket.count:  # in place of 0 / 0
         return func(**{**named, "reduction": "sum"}), mark.reduced("mean")
     if func in _BY_CLASS and not named["target"].is_floating_point():
@@ -153,9 +157,10 @@ def check(loss: Tensor, mark: Mark | None) -> None:
     if mark is None or not mark.terms or not loss.requires_grad:
         return
     ticket = mark.ticket
-    if mark.fault:
+    fault = mark.fault or (POOLED if _divides_by_a_statistic(mark) else None)
+    if fault:
         raise PrivacyError(
-            f"The loss uses {mark.fault}, so one row could change the gradients of all the others, "
+            f"The loss uses {fault}, so one row could change the gradients of all the others, "
             f"and clipping would not bound it. {_OWN_LOSS}"
         )
     if ticket.count < 2 or loss.numel() != 1:
@@ -172,6 +177,16 @@ def check(loss: Tensor, mark: Mark | None) -> None:
             _OWN_LOSS[:-1],
             late=seen > 1,
         )
+
+
+def _divides_by_a_statistic(mark: Mark) -> bool:
+    """As in `losses.sum() / mask.sum().item()`. A multiple of the row count may be a plain mean."""
+    ticket = mark.ticket
+    return (ticket.office.mean and ticket.count > 1) and any(
+        term.kind == "sum" and value % ticket.count and math.isclose(term.factor * value, 1)
+        for term in mark.terms
+        for value in ticket.statistics
+    )
 
 
 def _refuse(ticket: Ticket, cause: str, fix: str, *, late: bool) -> NoReturn:

@@ -54,6 +54,7 @@ class Ticket:
     clipped: bool = False
     recognised: bool = False  # by a tensor that came from it, and not only by its size
     shuffled: bool | None = None  # whether the model was given its rows in another order
+    statistics: set[float] = field(default_factory=set)  # of the batch, read by Python
     passes: WeakSet[Pass] = field(default_factory=WeakSet)
 
     @property

@@ -47,6 +47,8 @@ class Watched(Tensor):
             secret = marks[0].ticket.office.generators.secret
             with secret({given[0].device}) if name in _RANDOM else nullcontext():
                 result = func(*args, **kwargs)
+            if name in ("item", "int", "float") and marks[0].fault and type(result) in (int, float):
+                marks[0].ticket.statistics.add(result)
             if name in _FRESH or name.startswith("new_") or name.endswith("_like"):
                 return result
             for each in _tensors([args[0] if name == "setitem" else result]):

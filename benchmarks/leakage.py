@@ -34,7 +34,8 @@ def hushgrad(*words):
 
 def train(data, run, *flags):
     if not (run / "model").exists():
-        result, seconds = hushgrad("train", data, "--out", run, "--eval-every", 0, *flags)
+        quick = ["--eval-every", 0, "--checkpoint-every", 3600, "--resume"]
+        result, seconds = hushgrad("train", data, "--out", run, *quick, *flags)
         print(f"{run.name}: trained on {result['train_rows']:,} rows in {seconds:.0f} s")
     return run
 
@@ -77,7 +78,7 @@ def null(data, work, options):
     seen = {row["text"] for row in rows if random.Random(row["text"]).random() < 0.5}
     unseen = [row for row in rows if row["text"] not in seen]
     trained = write_rows(work / "seen.jsonl", [row for row in rows if row["text"] in seen])
-    run = train(trained, work / "names-null", "--no-privacy", "--holdout", 0, "--epochs", 5)
+    run = train(trained, work / "names-null", "--no-privacy", "--holdout", 0, "--epochs", 3)
     random.Random(0).shuffle(unseen)
     members = write_rows(work / "members.jsonl", unseen[len(unseen) // 5 :])
     others = write_rows(work / "others.jsonl", unseen[: len(unseen) // 5])
@@ -85,7 +86,7 @@ def null(data, work, options):
 
 
 def private(data, work, options):
-    flags = ["--config", "names", "--epsilon", 1, "--epochs", 10]
+    flags = ["--config", "names", "--epsilon", 1, "--epochs", 5]
     audit(train(data / "names", work / "names-private", *flags))
 
 
@@ -99,7 +100,7 @@ def maia(data, work, options):
     rows = [row for turns in chosen for row in turns[len(turns) // 2 :][:8]]
     flags = ["--model", "hf:google-t5/t5-small", "--source", "de", "--target", "en"]
     flags += ["--no-privacy", "--unit", "doc_id", "--holdout", 0.5, "--epochs", 4]
-    flags += ["--batch-size", 2, "--lr", 1e-3, "--max-length", 48]
+    flags += ["--batch-size", 2, "--lr", 1e-3, "--max-length", 48, "--test-limit", 8, "--beams", 1]
     audit(train(write_rows(work / "maia.jsonl", rows), work / "maia-plain", *flags))
 
 

@@ -97,7 +97,7 @@ def audit_run(
         base=base and str(base.path),
         threshold_rows=count,
         references=len(others),
-        compared=sides.fingerprint(sample),
+        compared=sample.fingerprint,
     )
 
 

@@ -7,6 +7,7 @@ members would be the commoner, easier rows, and a model that saw none would seem
 row is kept only if its content belongs to a single unit, among all the rows of both sides.
 """
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -41,6 +42,7 @@ class Sample:
     owners: tuple[Index, Index]
     duplicates: int
     repeated: int
+    fingerprint: str
 
     @property
     def member(self) -> Mask:
@@ -97,6 +99,7 @@ def choose(
         )
     random = np.random.default_rng([seed, 0])
     first, second = (_draw(*side, count, random) for side in zip(usable, owners, strict=True))
+    tested = np.concatenate([members.contents[first], non_members.contents[second]])
     return Sample(
         members=first,
         non_members=second,
@@ -105,6 +108,7 @@ def choose(
         owners=owners,
         duplicates=duplicates,
         repeated=int(np.count_nonzero(~single)) - duplicates,
+        fingerprint=hashlib.sha256(tested.tobytes()).hexdigest(),
     )
 
 

@@ -1,6 +1,5 @@
 """A run's members and non-members: their rows, their units, and what its guarantee says of them."""
 
-import hashlib
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -72,12 +71,6 @@ class Sides:
             for side, own in zip(sides, ids, strict=True)
         ]
         return choose(pools[0], pools[1], limit, seed, pools[2] if self.trained else None)
-
-    def fingerprint(self, sample: Sample) -> str:
-        digest = hashlib.sha256(repr(self.unit and self.unit.casefold()).encode())
-        for side, rows in ((self.members, sample.members), (self.non_members, sample.non_members)):
-            digest.update(side.owned.take(rows).fingerprint().encode())
-        return digest.hexdigest()
 
 
 def as_read(task: Task, rows: Rows) -> Dataset:
@@ -183,8 +176,8 @@ def find_ceiling(
     if sides.drawn:
         parted = protected or _dialogue(subject)
     else:
-        grouped = any(len(np.unique(each)) < len(each) for each in sample.owners)
-        parted = sides.unit if grouped else protected
+        both = zip(sample.owners, (sides.members.rows, sides.non_members.rows), strict=True)
+        parted = sides.unit if any(_spans_units(*each) for each in both) else protected
     if not same_unit(parted, protected):
         return None, [
             f"The run's ε is for each {who}, and the data is split by {parted}, so that ε is no "
@@ -198,3 +191,9 @@ def find_ceiling(
             "one, so their ceiling is that of twice the ε."
         ]
     return ceiling(epsilon, delta), []
+
+
+def _spans_units(owners: Index, rows: Rows) -> bool:
+    """Whether some owner has rows of several of the units that training protects."""
+    units = np.arange(len(rows)) if rows.unit_index is None else rows.unit_index
+    return len(np.unique(np.column_stack([owners, units]), axis=0)) > len(np.unique(owners))

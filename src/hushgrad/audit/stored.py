@@ -113,7 +113,7 @@ class Audit(BaseModel):
 
 
 class RunAudit(Audit):
-    """`compared` tells whether two audits were made on the same data in the same way."""
+    """`compared` tells whether two audits tested the same rows."""
 
     run_id: str | None
     epsilon: float | None

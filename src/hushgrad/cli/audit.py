@@ -62,7 +62,7 @@ def audit(
     ] = 80,
     lookalikes: Annotated[
         int, _option("N", "Look-alikes that each detail is ranked among.", 1)
-    ] = 9,
+    ] = 5,
     locale: Annotated[
         str | None,
         _option("TEXT", "Where the details are from, such as de_DE. By default it is worked out."),

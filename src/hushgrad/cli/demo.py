@@ -18,8 +18,8 @@ from hushgrad.runs.files import writing
 
 _EXAMPLES = ["Kowalczyk", "Bianchini", "Schneiderman", "Virtanen", "Yamamoto", "Fernández"]
 _RUNS: dict[str, dict[str, Any]] = {
-    "private": {"epsilon": 8, "epochs": 25},
-    "plain": {"no_privacy": True, "epochs": 8},
+    "private": {"epsilon": 8, "epochs": 25, "eval_every": 3},
+    "plain": {"no_privacy": True, "epochs": 15, "eval_every": 3},
 }
 
 
@@ -94,8 +94,7 @@ def _audits(folder: Path) -> dict[str, Any]:
 
 def _leak(name: str, audit: dict[str, Any]) -> str:
     low, high = audit["auc_interval"]
-    verdict = "it leaks" if low > 0.5 else "no leak found by this test"
-    return f"  {name:<9}{audit['auc']:.3f}   95% interval {low:.3f} to {high:.3f}: {verdict}"
+    return f"  {name:<9}{audit['auc']:.3f}   95% interval {low:.3f} to {high:.3f}"
 
 
 def _summary(result: dict[str, Any]) -> list[str]:
@@ -115,6 +114,7 @@ def _summary(result: dict[str, Any]) -> list[str]:
         *(f"  {prediction_line(each['input'], each)}" for each in result["predictions"]),
         "",
         f"Try a name: hushgrad predict {shlex.quote(private['run'])} Rossi",
+        f"Try a stronger test: hushgrad audit {shlex.quote(plain['run'])} --references 2",
         "Try your own data: hushgrad train FILE --label COLUMN --epsilon 3 --out run",
         "",
         f"What privacy cost and bought: {result['comparison']}",

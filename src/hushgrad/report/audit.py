@@ -50,7 +50,7 @@ def section(run: Run) -> Section | None:
 
 def keep(subject: "Subject", sides: "Sides", found: RunAudit) -> str | None:
     """Store the findings with the exposed rows, and give the path of the report that shows them."""
-    from hushgrad.report.gather import _form as example_form
+    from hushgrad.report.gather import example_form
     from hushgrad.report.writing import write_report
 
     rows = sides.members.rows.take(np.array([each.row for each in found.exposed], np.int64))

@@ -155,7 +155,9 @@ def test_a_model_that_looks_ahead_is_refused(llama, tmp_path):
 def test_from_an_export_to_a_model_that_transformers_loads(gpt, tmp_path):
     rng, lines = random.Random(0), ["chat_id,customer_id,role,text"]
     for n in range(30):
-        lines += [f"{n},{n // 2},customer,{rng.random():.2f}", f"{n},,agent,ok"] * (1 + n % 4)
+        lines += [f"{n},{n // 2},customer,{rng.random():.2f}", f"{n},,agent,ok #NAME#"] * (
+            1 + n % 4
+        )
     (tmp_path / "export.csv").write_text("\n".join(lines))
     data, run = tmp_path / "chats.jsonl", tmp_path / "run"
     hushgrad(
@@ -184,6 +186,8 @@ def test_from_an_export_to_a_model_that_transformers_loads(gpt, tmp_path):
     assert [each["text"] for each in found] == expected
     assert library.load(run).predict([chat("?", "old")]) == [{"text": expected[1]}]
     assert len(hushgrad("predict", run, "--file", data, "--json").json()["predictions"]) == 30
+    audit = hushgrad("audit", run, "--details", 2, "--lookalikes", 2, "--json").json()
+    assert audit["personal"]["ranking"]["all"]["details"] == 2
 
 
 def test_plain_text_is_learnt_and_continued(llama, tmp_path):

@@ -158,3 +158,23 @@ def test_bsd_runs_from_bytes_at_each_granularity(real_data, granularity, run, tm
     result = train(tmp_path / "bsd.jsonl", run, *flags).json()
     assert result["unit"] == ("row" if granularity == "sentence" else "doc_id")
     assert 0 <= result["test_bleu_no_speakers"] <= 100
+
+
+def test_ledgers_add_up_only_over_the_same_unit(base, tmp_path):
+    rows = [{key: row[key] for key in ("de", "en", "doc_id")} for row in dialogues(8, 2)]
+    named = write(tmp_path / "named.jsonl", rows)
+    bare = write(tmp_path / "bare.jsonl", [{"de": row["de"], "en": row["en"]} for row in rows])
+    quick = [*PRIVATE, "--steps", 1, "--batch-size", 2, "--holdout", 0]
+    first = [*LANGUAGES, "--model", base, "--max-target-length", 4, *quick]
+    sentences, documents, whole = (tmp_path / name for name in ("sentences", "documents", "whole"))
+    train(bare, sentences, *first, "--dialogue-size", 2).json()
+    train(bare, documents, *first, "--granularity", "document").json()
+    parent = train(named, whole, *first).json()
+
+    onward = [tmp_path / "onward", *quick, "--init-from"]
+    train(named, *onward, sentences).refused("protects each sentence, not each 'doc_id'")
+    train(bare, *onward, sentences, "--granularity", "document").refused("not each document")
+    hushgrad("budget", sentences, documents).refused("documents and sentences")
+    child = train(named, *onward, whole).json()
+    assert child["unit"] == "doc_id"
+    assert child["epsilon"] > child["run_epsilon"] == parent["epsilon"]

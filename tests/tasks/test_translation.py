@@ -227,3 +227,41 @@ def test_bytes_read_any_script_and_special_tokens_stay_text():
     assert items[0]["tokens"].tolist() == [*(byte + 3 for byte in "はい </s>".encode()), 1]
     assert "1 sources are cut to 16 tokens, and lose 9 in all" in " ".join(task.notes(rows))
     assert_clipped_by_unit(task, model, items, [0, 1])
+
+
+SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 16, "vocab_size": 30}
+SMALL |= {"initializer_range": 0.3, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 1}
+STRETCHED = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 8.0}
+CAUSAL = {
+    "gpt2": lambda: hf.GPT2Config(**SMALL),
+    "llama": lambda: hf.LlamaConfig(**SMALL, intermediate_size=16),
+    "stretched": lambda: hf.LlamaConfig(
+        **SMALL, intermediate_size=16, max_position_embeddings=8, rope_parameters=STRETCHED
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", ["t5", "bart", *CAUSAL])
+def test_a_longer_row_leaves_the_others_kept_states_alone(bases, kind, tmp_path):
+    settings, rows = {**DE, **EN, "model": bases.get(kind)}, ROWS
+    if kind in CAUSAL:
+        hf.AutoTokenizer.from_pretrained(bases["t5"]).save_pretrained(tmp_path)
+        hf.AutoModelForCausalLM.from_config(CAUSAL[kind]()).save_pretrained(tmp_path)
+        settings, rows = {"model": f"hf:{tmp_path}"}, Rows({"text": ROWS.column("de")}, "texts")
+    task, model, items = make(rows, **settings, head_only=True)
+    assert head.keeps_rows_apart(task.spec["config"]) == (kind != "stretched")
+    long = {"tokens": np.arange(40) % 9 + 3, "targets": np.arange(40) % 9 + 4}
+    losses = []
+    for dataset in (items, [*items, long]):
+        quick = task.shortcut(nudge(model) if not losses else model, dataset)
+        losses.append(quick.loss(model, quick.examples.collate(quick.examples.dataset[:6])))
+    torch.testing.assert_close(*losses, atol=1e-4, rtol=1e-4)
+
+
+def test_a_head_that_reads_several_streams_is_refused(bases, tmp_path):
+    hf.AutoTokenizer.from_pretrained(bases["t5"]).save_pretrained(tmp_path)
+    parts = ("num_encoder_layers", "num_decoder_layers", "encoder_ffn_dim", "decoder_ffn_dim")
+    config = hf.ProphetNetConfig(vocab_size=30, hidden_size=16, **dict.fromkeys(parts, 1))
+    hf.AutoModelForSeq2SeqLM.from_config(config).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="Give --lora"):
+        make(ROWS, **DE, **EN, model=str(tmp_path), head_only=True)

@@ -92,6 +92,7 @@ def _cost(run: str) -> _Cost:
         ledger=spending.own(state["step"], finished=finished).to_dict() if spending else None,
         unprotected=[],
         deal=record.federation.deal if record.federation else None,
+        granularity=record.config.granularity,
     )
     if record.clients_keep_ledgers:
         ledgers = [each.to_dict() for each in record.client_ledgers(state["step"])]
@@ -153,9 +154,11 @@ def runs_budget(
             "--group-size does not apply to a run whose clients keep their own ledgers, since a "
             "group's units may lie at several clients. Make the group the run's --unit."
         )
-    if not all(run.protects(first.unit_column, first.deal) for run in counted):
+    if not all(run.protects(first.unit_column, first.deal, first.granularity) for run in counted):
         units = {
-            run.deal or (repr(run.unit_column) if run.unit_column else "rows") for run in counted
+            run.deal
+            or (repr(run.unit_column) if run.unit_column else f"{run.granularity or 'row'}s")
+            for run in counted
         }
         names = " and ".join(sorted(units))
         raise InputError(

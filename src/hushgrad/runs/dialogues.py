@@ -17,7 +17,7 @@ from hushgrad.tasks.generation import Generative
 from hushgrad.tasks.registry import choose_task
 
 # What `worth` adds to a statement, and so to a result.
-KEYS = ("dialogue_size", "dialogue_epsilon")
+KEYS = ("granularity", "dialogue_size", "dialogue_epsilon")
 _IDS = ("doc_id", "dialogue_id", "conversation_id")
 # It is published, so it is never read from the data.
 _USUAL_SIZE = 40
@@ -75,13 +75,22 @@ def _settled(config: Config, rows: Rows, bare: str) -> dict[str, Any]:
 
 
 def worth(config: Config, statement: Mapping[str, Any]) -> dict[str, Any]:
-    """What a statement about single sentences must add: what its ε is worth to a dialogue."""
-    if config.granularity != "sentence" or statement["epsilon"] is None:
+    """A statement's granularity; and for single sentences, what its ε is worth to a dialogue."""
+    if config.granularity is None:
         return {}
+    if config.granularity != "sentence" or statement["unit_column"] or statement["epsilon"] is None:
+        return {"granularity": config.granularity}
+    if not statement["ledger"] or any(
+        run.get("client_ledgers") is not None for run in (statement, *statement["earlier_runs"])
+    ):
+        # A dialogue's rows may have lain at several clients, so no one ledger bounds it.
+        warning = "Whole dialogues, which are protected far less than single rows."
+        return {"granularity": "sentence", "not_covered": [warning, *statement["not_covered"]]}
     size, delta = config.dialogue_size or _USUAL_SIZE, statement["delta"]
     epsilon = Ledger.from_dict(statement["ledger"]).epsilon(delta, "pld", size)
     figure = f"only ε = {epsilon:g} at the same δ" if math.isfinite(epsilon) else "no guarantee"
     return {
+        "granularity": "sentence",
         "dialogue_size": size,
         "dialogue_epsilon": epsilon if math.isfinite(epsilon) else None,
         "guarantee": f"{statement['guarantee']} A dialogue of {size} rows has {figure}.",

@@ -20,7 +20,8 @@ class Ancestor(BaseModel):
     """One earlier run. `ledger` holds its own charges alone, and is None if it was not private.
 
     If its clients each kept a ledger, a unit paid one of `client_ledgers`; the list is empty if
-    they stayed at the sites. `deal` tells apart clients that no column names.
+    they stayed at the sites. `deal` tells apart clients that no column names; and `granularity`,
+    what a row of text was, if the rows were the units.
     """
 
     model_config = ConfigDict(frozen=True)
@@ -32,13 +33,15 @@ class Ancestor(BaseModel):
     unprotected: list[str]
     client_ledgers: list[dict[str, Any]] | None = None
     deal: str | None = None
+    granularity: str | None = None
 
     @property
     def private(self) -> bool:
         return self.ledger is not None or self.client_ledgers is not None
 
-    def protects(self, column: str | None, deal: str | None) -> bool:
-        return same_unit(self.unit_column, column) and self.deal == deal
+    def protects(self, column: str | None, deal: str | None, granularity: str | None) -> bool:
+        same_rows = column is not None or self.granularity == granularity
+        return same_unit(self.unit_column, column) and self.deal == deal and same_rows
 
 
 def same_unit(one: str | None, other: str | None) -> bool:
@@ -59,6 +62,7 @@ def lineage(statement: Mapping[str, Any]) -> list[Ancestor]:
             unprotected=statement.get("unprotected", []),
             client_ledgers=statement.get("client_ledgers"),
             deal=statement.get("deal"),
+            granularity=statement.get("granularity"),
         )
         return [*(Ancestor(**each) for each in statement.get("earlier_runs", [])), own]
     except (ValidationError, TypeError):
@@ -105,8 +109,9 @@ def inherit(
             problem = "was trained without privacy"
         elif run.ledger is None:
             problem = "left its ledgers at the sites"
-        elif not run.protects(config.unit, deal):
-            problem = f"protects {who(run.unit_column, run.deal)}, not {who(config.unit, deal)}"
+        elif not run.protects(config.unit, deal, config.granularity):
+            theirs = who(run.unit_column, run.deal, run.granularity)
+            problem = f"protects {theirs}, not {who(config.unit, deal, config.granularity)}"
         else:
             continue
         if run is not parent:
@@ -123,7 +128,7 @@ def inherit(
     return kept
 
 
-def who(column: str | None, deal: str | None) -> str:
+def who(column: str | None, deal: str | None, granularity: str | None = None) -> str:
     if deal is not None:
         return f"each of {deal}"
-    return "each row" if column is None else f"each {column!r}"
+    return f"each {granularity or 'row'}" if column is None else f"each {column!r}"

@@ -162,8 +162,11 @@ def new_job(config: Config) -> Job:
     task, start = None, None
     earlier: list[lineage.Ancestor] = []
     if config.init_from is not None:
-        config, task, start, earlier = _start_from(config, config.init_from)
+        config, task, start, statement = _start_from(config, config.init_from)
     config, splits = dialogues.load(config, task)
+    if config.init_from is not None:
+        # Only now is the unit known, since it may come from the data's columns.
+        earlier = lineage.inherit(statement, config)
     if isinstance(task, Generative):
         task.use(**config.model_dump(include={"beams", "test_limit", "granularity", "dialogue"}))
     task = task or design_task(splits.whole, config)
@@ -215,16 +218,15 @@ def _located(config: Kind, task: Task) -> Kind:
     return config.model_copy(update=found)
 
 
-def _start_from(
-    config: Config, run: str
-) -> tuple[Config, Task, dict[str, Tensor], list[lineage.Ancestor]]:
+def _start_from(config: Config, run: str) -> tuple[Config, Task, dict[str, Tensor], dict[str, Any]]:
+    """The config with that run's columns; and its task, its weights and its statement."""
     folder = published.find(run)
     if config.out and folder.resolve().is_relative_to(Path(config.out).expanduser().resolve()):
         raise InputError(
             f"--init-from {run} is inside --out. Give the new run a folder of its own."
         )
     task, model, statement = open_model(folder, trust_code=config.trust_code or config.model)
-    earlier, chosen = lineage.inherit(statement, config), config.chosen()
+    chosen = config.chosen()
     fixed = {**task.spec, "model": task.factory or task.spec.get("model"), "task": task.name}
     if config.task in task.aliases:
         fixed["task"] = config.task
@@ -240,7 +242,7 @@ def _start_from(
                 f"keeps the task and the model's shape. Drop {flag(key)}."
             )
     columns: dict[str, Any] = {key: fixed[key] for key in _COLUMNS if key in fixed}
-    return Config(**{**columns, **chosen}), task, model.state_dict(), earlier
+    return Config(**{**columns, **chosen}), task, model.state_dict(), statement
 
 
 def _with_defaults(config: Config, task: Task, units: int) -> Config:

@@ -155,6 +155,10 @@ def _publish(
     folder: RunFolder, job: Job, model: nn.Module, trainer: Trainer, entry: Mapping[str, Any]
 ) -> dict[str, Any]:
     task, record, splits, max_rows = job.task, job.record, job.splits, job.config.max_rows
+    deal = record.federation.deal if record.federation else None
+    unit = record.unit_column, deal, job.config.granularity
+    if not (job.config.no_privacy or all(run.protects(*unit) for run in record.earlier_runs)):
+        raise AssertionError("About to add up the ledgers of runs that protect different units.")
     # Without held-out rows, the test figures are null.
     metrics: dict[str, Any] = {f"test_{key}": None for key in ("accuracy", *entry["train"])}
     metrics |= dict.fromkeys(task.result_keys)

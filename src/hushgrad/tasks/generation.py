@@ -65,7 +65,8 @@ class Generative(Task):
 
     def use(self, **changes: Any) -> Self:
         """Change what does not shape the model, such as `beams`. None leaves a value as it is."""
-        given = {key: value for key, value in changes.items() if value is not None}
+        # Which column names the dialogues is a fact of the data at hand, and there may be none.
+        given = {k: value for k, value in changes.items() if value is not None or k == "dialogue"}
         self._spec = self._spec.model_copy(update=given)
         return self
 
@@ -270,6 +271,7 @@ class Generative(Task):
         if spec.lora:
             return pretrained.add_lora(model, spec.lora_rank, output=False).train()
         if spec.head_only:
+            self._require_plain_head(model.eval())
             found = self._cache.get(
                 lambda: [self.fingerprint(model), self.prompts([""])[0]["tokens"].tobytes()],
                 lambda: {"whitening": head.whitening(self._own_states(model.to(self._device)))},
@@ -277,6 +279,18 @@ class Generative(Task):
             head.attach(model.cpu()).whitening.copy_(found["whitening"])
         trained: nn.Module = model.train()
         return trained
+
+    @torch.no_grad()
+    def _require_plain_head(self, model: Any) -> None:
+        batch, seen = self.collate([item(self.ends[:1] * 3, self.ends[:1] * 3)]), []
+        if isinstance(model.get_output_embeddings(), nn.Linear):
+            with head.watching(model) as seen:
+                self.logits(model, batch)
+        if [states.shape[:-1] for states in seen] != [batch["targets"].shape]:
+            raise InputError(
+                f"--head-only needs one linear output layer that reads one state for each token, "
+                f"and a {self._spec.config['model_type']} model has none. Give --lora instead."
+            )
 
     def fingerprint(self, model: Any) -> bytes:
         """Of a model as it was loaded, for the cache."""
@@ -309,10 +323,12 @@ class Generative(Task):
         if not self._spec.head_only:
             return None
 
+        most = None if head.keeps_rows_apart(self._spec.config) else 1
+
         def tabulated(keys: list[bytes], items: list[Item]) -> dict[str, Tensor]:
             return self._cache.get(
                 lambda: [b"states", self.fingerprint(model), *keys],
-                lambda: head.tabulate(model, self.batches(model, items), self.logits),
+                lambda: head.tabulate(model, self.batches(model, items, most), self.logits),
             )
 
         return head.shortcut(model.get_output_embeddings(), dataset, tabulated)

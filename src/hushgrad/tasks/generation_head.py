@@ -93,6 +93,18 @@ def whitening(states: Tensor) -> Tensor:
     return scaled.float().contiguous()
 
 
+def keeps_rows_apart(config: Mapping[str, Any]) -> bool:
+    """Whether a row's states are known to be the same in any batch as alone.
+
+    Nothing else checks this pass. Experts of limited capacity, or positions that stretch with the
+    batch's width, would let one unit move the others' gradients. So other models get one row at a
+    time.
+    """
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    plain = not rope or rope.get("rope_type") == "default"
+    return plain and config["model_type"] in ("t5", "bart", "gpt2", "llama")
+
+
 def _places(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """For each place its candidates, the right one first; and their logits, then the rest's."""
     own = logits.gather(1, targets[:, None])

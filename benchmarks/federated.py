@@ -131,6 +131,8 @@ def main():
     if args.memory_of:
         print(peak_megabytes(args.memory_of))
         return
+    # First, because a child's peak starts from that of its parent.
+    peaks = {} if args.no_memory else memory()
     keep_freed_memory()
     (x, y), found = make_data(CLIENTS * ROWS), {}
     for size in args.batch_size:
@@ -144,7 +146,6 @@ def main():
         found[size] = time_rounds(contenders, args.rounds, clock)
         if args.flower and size == args.batch_size[0]:
             found[size] |= flower(x, y, size)
-    peaks = {} if args.no_memory else memory()
     if args.json:
         print(json.dumps({"round_seconds": found, "peak_megabytes": peaks}))
         return

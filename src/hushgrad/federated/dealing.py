@@ -1,5 +1,6 @@
 """A simulation's clients, from a run's data."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,6 +59,11 @@ def labels_of(task: Task, rows: Rows) -> Index | None:
     return task.label_index(rows, task.spec.get("label", "label"))
 
 
+def _natural(name: str) -> tuple[str, str]:
+    """So that site 9 comes before site 10."""
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name), name
+
+
 def by_column(rows: Rows, config: FederatedConfig) -> tuple[list[str], Index] | None:
     """The clients' names in order, and each row's client, if these rows name any."""
     if config.client is None or not (config.unit_is_client or rows.find(config.client)):
@@ -66,7 +72,7 @@ def by_column(rows: Rows, config: FederatedConfig) -> tuple[list[str], Index] | 
     assert ids is not None
     codes, owners = np.unique(ids.codes, return_inverse=True)
     names = ids.distinct.texts.take(codes).to_pylist()
-    order = np.array(sorted(range(len(names)), key=lambda at: (len(names[at]), names[at])))
+    order = np.array(sorted(range(len(names)), key=lambda at: _natural(names[at])))
     return [names[at] for at in order], order.argsort()[owners]
 
 

@@ -17,7 +17,7 @@ from hushgrad.federated.allowance import Allowance, Allowances
 from hushgrad.federated.config import ROW, FederatedConfig, require_clients, require_sound
 from hushgrad.federated.dealing import Deal
 from hushgrad.federated.server import plan_rounds
-from hushgrad.federated.terms import ready, settle, site_client
+from hushgrad.federated.terms import ready, settle
 from hushgrad.privacy.plan import Plan, default_delta
 from hushgrad.runs import dialogues, lineage, published
 from hushgrad.runs.federation import ClientPlan, Federation
@@ -27,8 +27,6 @@ from hushgrad.tasks.base import Task
 from hushgrad.tasks.generation import Generative
 from hushgrad.tasks.registry import design_task, restore_task, stored_spec
 from hushgrad.training.world import find_device
-
-__all__ = ["FederatedJob", "deployed_job", "new_job", "resumed_job", "settle", "site_client"]
 
 # Clients in a round, for each unit of noise, under which little is learnt.
 _FEW = 10

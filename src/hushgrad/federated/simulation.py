@@ -29,6 +29,8 @@ from hushgrad.training.examples import Examples, Subset
 from hushgrad.training.tensor_rows import TensorRows
 from hushgrad.training.world import World
 
+_LARGEST_GROUP = 4096
+
 
 def part_of(pool: Examples, rows: Index) -> Examples:
     """These rows of the pool, with no copy of their data."""
@@ -77,7 +79,7 @@ class Simulation(Transport):
         mine = order if jointly else order[world.rank :: world.size]
         done = 0
         while done < len(mine):
-            stack = self._train_together(round, mine[done:], held, weights)
+            stack = self._train_together(round, mine[done : done + _LARGEST_GROUP], held, weights)
             done += 1 if stack is None else len(stack.clients)
             found = stack or self._train_alone(round, mine[done - 1], held[mine[done - 1]], weights)
             if found is not None and (world.leads or not jointly):

@@ -139,6 +139,11 @@ def mixup(model, batch):
     return cross_entropy(model, (batch[0] * 0.7 + batch[0][torch.randperm(12)] * 0.3, batch[1]))
 
 
+def cutmix(model, batch):
+    batch[0][:, 1:3] = batch[0][torch.arange(12).roll(1).numpy(), 1:3]
+    return cross_entropy(model, batch)
+
+
 COUPLED = {
     "root of a mean": (lambda m, b: by_row(m, b).mean().sqrt(), "ties the rows"),
     "contrastive": (
@@ -167,6 +172,10 @@ COUPLED = {
         lambda m, b: cross_entropy(m, (nn.BatchNorm1d(5).double()(b[0]), b[1])),
         "BatchNorm",
     ),
+    "indexed": (lambda m, b: by_row(m, b)[torch.where(b[1] > 0)[0]].mean(), "index or a mask"),
+    "sorted and cut": (lambda m, b: by_row(m, b).sort()[0][:8].mean(), "index or a mask"),
+    "ranking": (lambda m, b: ((s := m(b[0])[:, 0])[:, None] - s).relu().mean(), "every other row"),
+    "cutmix": (cutmix, "mixup"),
     "mixup": (mixup, "mixup"),
     "doubled": (lambda m, b: cross_entropy(m, [torch.cat([e, e]) for e in b]), "more or fewer"),
     "cut short": (lambda m, b: cross_entropy(m, [e[:8] for e in b]), "more or fewer"),
@@ -187,14 +196,29 @@ def test_coupling_is_refused_before_any_step(name):
     torch.testing.assert_close(run.own.state_dict(), mlp().state_dict())
 
 
-def test_a_scale_that_follows_the_row_count_ends_the_guarantee():
+WANDERING = {
+    "not a mean": lambda m, b: by_row(m, b).sum() / 7,
+    "a divisor that changes": lambda m, b: by_row(m, b).sum() / sum(b[1].tolist()),
+    "a mean over a width": lambda m, b: m(b[0])[:, : 1 + len(b[0]) % 3].mean(),
+}
+
+
+def test_a_weight_on_a_schedule_is_no_divisor():
+    run = private(data=table(200), batch_size=10)
+    for number, batch in enumerate(run.loader):
+        step(run, batch, lambda m, b, k=number: (1 + k % 8) * by_row(m, b).sum() / len(b[0]))
+    assert steps(run) == 20
+
+
+@pytest.mark.parametrize("message", WANDERING)
+def test_a_scale_that_follows_the_draw_ends_the_guarantee(message):
     run = private(data=table(200), batch_size=20, noise_multiplier=1)
 
     def train():
-        for batch in run.loader:
-            step(run, batch, lambda m, b: by_row(m, b).sum() / 7)
+        for batch in [*run.loader, *run.loader]:
+            step(run, batch, WANDERING[message])
 
-    with pytest.raises(PrivacyError, match="not a mean"), pytest.warns(PrivacyWarning):
+    with pytest.raises(PrivacyError, match=message), pytest.warns(PrivacyWarning):
         train()
     assert run.engine.get_epsilon(1e-5) == math.inf
 

@@ -208,6 +208,11 @@ def test_a_loss_inside_the_model_is_each_rows_own():
         assert_exact(model, data, lambda model, batch: model(*batch)["loss"], max_norm=100)
 
 
+def test_a_summed_loss_with_an_axis_is_summed():
+    model = Net(lambda net, x: net.last(x).square().sum().view(1))
+    assert_exact(model, table(), lambda m, b: m(b[0])[0], max_norm=3, loss_reduction="sum")
+
+
 def test_batch_norm_is_refused_even_without_gradients():
     run = private(nn.Sequential(mlp(), nn.BatchNorm1d(3).double()).eval())
     run.model.train()
@@ -224,6 +229,9 @@ def test_dropout_does_not_follow_the_users_seed():
         batch = next(iter(run.loader))
         before = torch.manual_seed(0).get_state()
         found.append(torch.rand_like(batch[0]))
+        with torch.no_grad():
+            run.model(batch[0])
+        F.dropout1d(torch.empty_like(batch[0]).uniform_())
         step(run, batch)
         found.append(gradient(run.model))
         assert torch.equal(torch.get_rng_state(), before)

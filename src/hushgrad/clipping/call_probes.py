@@ -64,6 +64,14 @@ def _detach(leaf: Any) -> Any:
     return leaf.detach() if isinstance(leaf, Tensor) else leaf
 
 
+def _cut_to(wide: Tensor, narrow: Tensor, at_start: bool) -> Tensor:
+    """A result for each place, without that of the place that was taken away."""
+    for axis, (own, other) in enumerate(zip(wide.shape, narrow.shape, strict=False)):
+        if own == other + 1:
+            wide = wide.narrow(axis, int(at_start), other)
+    return wide
+
+
 def reads_padding(call: Call, layout: Layout, widths: Mapping[int, int]) -> bool:
     """Whether one place less of padding changes a row's result. `widths` has the padded axis of
     some leaves of `call.batch`. Padding is taken to be the longest run that ends any row."""
@@ -89,9 +97,10 @@ def reads_padding(call: Call, layout: Layout, widths: Mapping[int, int]) -> bool
         pairs = zip(*(steadily(call, layout.axes, each) for each in (wide, narrow)), strict=True)
     except (RuntimeError, ValueError, IndexError):
         return False  # another argument has to match the width
+    pairs_cut = [(_cut_to(a, b, at_start), b) for a, b in pairs]
     return any(
         a.shape == b.shape
         and (a.float() - b.float()).norm()
         > (1e-4 if a.is_cpu and a.element_size() >= 4 else 2e-2) * (a.float().norm() + 0.1)
-        for a, b in pairs
+        for a, b in pairs_cut
     )

@@ -162,7 +162,7 @@ class Place:
             if not stacked.is_floating_point():
                 return stacked.sum(0) if stacked.ndim == 1 or not len(stacked) else stacked[0]
             if stacked.ndim > 1:
-                return stacked.sum(0) / max(len(stacked), 1)
+                return stacked.sum(0) / (max(len(stacked), 1) if mean else copies)
             # A row with no token to predict has a loss of 0 / 0.
             lost = stacked.isnan()
             total = torch.where(lost.all(), stacked, stacked.masked_fill(lost, 0))

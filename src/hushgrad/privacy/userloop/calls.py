@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 from weakref import ReferenceType, ref
@@ -31,7 +31,8 @@ _TWICE = (
 _OTHER_ROWS = (
     "The model was given more or fewer rows than the draw has, or rows in two orders, so they "
     "cannot each be clipped once. Pass the whole batch in every call. To save memory, use "
-    "BatchMemoryManager; for several views of a row, call the model once for each."
+    "BatchMemoryManager; for several views of a row, call the model once for each. In place of "
+    "flat tokens and offsets, pass padded rows."
 )
 
 
@@ -195,7 +196,7 @@ class Calls(ABC):
         snapshot = Snapshot(call.module.named_modules() if guarded else (), values=False)
         before, self.engine.busy = self.engine.busy, True
         try:
-            with unwatched():
+            with unwatched(), self._secret() if guarded else nullcontext():
                 result = call.apply(call.arguments)
         finally:
             self.engine.busy = before

@@ -27,6 +27,7 @@ _SIGNATURES: dict[object, inspect.Signature] = {
 }
 _BY_CLASS = (F.cross_entropy, F.nll_loss)
 _BROADCAST = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.kl_div, F.poisson_nll_loss)
+_BY_ENTRY = (*_BROADCAST, *_BY_CLASS, F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
 _OWN_LOSS = (
     "Give each row a loss of its own, and average those: for tokens, "
     "((losses * mask).sum(1) / mask.sum(1).clamp(min=1)).mean()."
@@ -61,14 +62,19 @@ def compute(
     if not mark.ticket.count:  # in place of 0 / 0
         return func(**{**named, "reduction": "sum"}), mark.reduced("mean")
     if func in _BY_CLASS and not named["target"].is_floating_point():
-        loss = _mean_by_row(func, named, mark)
-        return loss, mark.reduced("mean")
+        target = named["target"]
+        complete = bool((target != named.get("ignore_index", -100)).all())
+        loss = _mean_by_row(func, named, mark, complete)
+        return loss, mark.reduced("mean", target.numel() if complete else 0)
     if func in (F.mse_loss, F.l1_loss) and hasattr(named.get("weight"), "_mark"):
         mark = replace(mark, fault=mark.fault or POOLED)  # these divide by the weights' sum
-    return func(**named), (mark if mark.whole else mark.scaled(math.nan)).reduced("mean")
+    entries = named["input"].numel() if reduction == "mean" and func in _BY_ENTRY else 0
+    return func(**named), (mark if mark.whole else mark.scaled(math.nan)).reduced("mean", entries)
 
 
-def _mean_by_row(func: Callable[..., Tensor], named: dict[str, Any], mark: Mark) -> Tensor:
+def _mean_by_row(
+    func: Callable[..., Tensor], named: dict[str, Any], mark: Mark, complete: bool
+) -> Tensor:
     """torch divides by the total weight of the batch's labels, through which one row rescales all.
 
     Here each row is averaged over its own labels, and class weights are divided by their own mean.
@@ -76,7 +82,6 @@ def _mean_by_row(func: Callable[..., Tensor], named: dict[str, Any], mark: Mark)
     """
     weight, target, count = named.get("weight"), named["target"], mark.ticket.count
     counted = target != named.get("ignore_index", -100)
-    complete = bool(counted.all())
     if complete and weight is None:
         return func(**named)
     if (count == 1 and not mark.whole) or (axis := _row_axis(named["input"], mark)) == "one":
@@ -166,6 +171,7 @@ def check(loss: Tensor, mark: Mark | None) -> None:
     if ticket.count < 2 or loss.numel() != 1:
         return
     _check_scale(mark)
+    _check_divisors(mark)
     notes = ticket.office.notes
     seen = notes["loss", mark.route] = notes.get(("loss", mark.route), 0) + 1
     if is_thorough(seen) and _couples(loss, ticket):
@@ -206,6 +212,33 @@ def _couples(loss: Tensor, ticket: Ticket) -> bool:
             return any(_reached(each[::2], slots)[1::2].any() for each in slopes)
         except RuntimeError:  # as for CTC, which has no second derivative
             return False
+
+
+def _check_divisors(mark: Mark) -> None:
+    """A divisor that wanders from draw to draw is a count of the batch's tokens or its width."""
+    ticket, office = mark.ticket, mark.ticket.office
+    terms = [term for term in mark.terms if term.rows == ticket.count]
+    widths = {term.width for term in terms if term.width}
+    if widths and ticket.count > 5:  # fewer rows may be equally long by chance
+        before, changes, seen = office.notes.get(("width", mark.route), (widths, 0, 0))
+        changes += widths != before
+        office.notes["width", mark.route] = widths, changes, seen + 1
+        if changes > max(2, seen / 16):
+            cause = "The loss is a mean over a width that the batch's longest row sets"
+            _refuse(ticket, cause, _OWN_LOSS[:-1], late=True)
+    weight = sum(abs(t.factor) * t.rows for t in terms if t.kind == "sum" and t.factor == t.factor)
+    if weight and office.mean:
+        last, way, turns = office.notes.get(("divisor", mark.route), (weight, 0, 0))
+        now = 0 if math.isclose(weight, last, rel_tol=1e-5) else 1 if weight > last else -1
+        turns = turns + (now == -way) if now else 0  # a schedule seldom turns round
+        office.notes["divisor", mark.route] = (
+            weight,
+            now,
+            turns if now != way else max(turns - 0.5, 0),
+        )
+        if turns >= 3:
+            cause = "The loss is a sum over a divisor that changes with the batch, as its tokens do"
+            _refuse(ticket, cause, _OWN_LOSS[:-1], late=True)
 
 
 def _check_scale(mark: Mark) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +17,8 @@ from hushgrad.privacy.userloop.tickets import Ticket
 
 POOLED = "a statistic of the whole batch, such as its mean, its maximum or its number of tokens"
 NORMALISED = "BatchNorm in training mode"
-SELECTED = "a mean over entries that a mask selects from the whole batch"
+SELECTED = "a mean over entries that an index or a mask selects from the whole batch"
+PAIRED = "each row against every other row"
 BLENDED = "a blend of different rows, as in mixup"
 TWO_DRAWS = "rows of two different draws"
 
@@ -40,6 +42,7 @@ class Term(NamedTuple):
     kind: str | None  # None until the rows are reduced
     factor: float  # NaN if it is unknown
     rows: int
+    width: int = 0  # the entries for each row that a mean was over, if that counts
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,10 +55,13 @@ class Mark:
     terms: frozenset[Term] = frozenset()  # none unless it depends on an isolated pass
     route: int = 0  # a hash of the operations that made it
 
-    def reduced(self, kind: str) -> "Mark":
-        """After a mean or a sum over all of it."""
-        terms = frozenset(term._replace(kind=term.kind or kind) for term in self.terms)
-        fault = self.fault or (SELECTED if self.selected and kind == "mean" else None)
+    def reduced(self, kind: str, entries: int = 0) -> "Mark":
+        """After a mean or a sum over all of it. A mean must have equally many of each row."""
+        counts = self.whole and kind == "mean" and not all(term.kind for term in self.terms)
+        width, rest = divmod(entries if counts else 0, max(self.ticket.count, 1))
+        terms = frozenset(t if t.kind else t._replace(kind=kind, width=width) for t in self.terms)
+        uneven = rest or (self.selected and kind == "mean")
+        fault = self.fault or (SELECTED if uneven else None)
         return replace(self, terms=terms, fault=fault, selected=False)
 
     def scaled(self, factor: float) -> "Mark":
@@ -86,6 +92,10 @@ def follow(name: str, args: Sequence[Any], marks: Sequence[Mark], result: Tensor
     if mark.terms and not result.requires_grad:
         pooled = count > 1 and not result.ndim and any(term.kind for term in mark.terms)
         return replace(mark, terms=frozenset(), fault=mark.fault or (POOLED if pooled else None))
+    if len(marks) == len(args) == 2 and _pairs_rows(args, result, count):
+        return replace(mark, fault=mark.fault or PAIRED)
+    if name in ("getitem", "split", "chunk") and _is_one_row(first, result, count):
+        return replace(mark, whole=False)
     if name in _SCATTERS:
         mark = replace(mark, selected=False)
     if name in _JOINS and count in result.shape:
@@ -96,6 +106,8 @@ def follow(name: str, args: Sequence[Any], marks: Sequence[Mark], result: Tensor
         return _after_reduction(mark, name, args[0], result)
     if name in _TIMES | _OVER and mark.terms and len(marks) == 1 and len(args) == 2:
         other = args[1] if isinstance(first, Tensor) else first
+        if isinstance(other, Tensor) and not (other.ndim or other.requires_grad):
+            other = other.item() if not hasattr(other, "_mark") else None
         if not isinstance(other, int | float) or not other:
             return mark.scaled(math.nan)
         return mark.scaled(other if name in _TIMES else 1 / other)
@@ -107,13 +119,29 @@ def follow(name: str, args: Sequence[Any], marks: Sequence[Mark], result: Tensor
     return mark
 
 
+def _pairs_rows(args: Sequence[Any], result: Tensor, count: int) -> bool:
+    """Whether broadcasting put the rows of two tensors on two axes, as in `s[:, None] - s`."""
+    if count < 2 or result.shape[:2] != (count, count):
+        return False
+    leads = set()
+    for each in args:
+        if not isinstance(each, Tensor) or each.ndim > result.ndim:
+            return False
+        leads.add(((1,) * (result.ndim - each.ndim) + tuple(each.shape))[:2])
+    return leads == {(count, 1), (1, count)}
+
+
+def _is_one_row(source: Any, result: Tensor, count: int) -> bool:
+    return count > 1 and source.shape[:1] == (count,) and result.shape == (1, *source.shape[1:])
+
+
 def _after_reduction(mark: Mark, name: str, source: Tensor, result: Tensor) -> Mark:
     count = mark.ticket.count
     if not mark.whole:
         return mark.scaled(math.nan)
     if mark.terms and name in _LINEAR:
         if not result.ndim:
-            return mark.reduced(name.removeprefix("nan"))
+            return mark.reduced(name.removeprefix("nan"), source.numel())
         # Any axis of a fitting size may have held the rows.
         size = source.numel() // max(result.numel(), 1)
         return mark if count and size % count else mark.scaled(math.nan)
@@ -133,10 +161,11 @@ def _after_selection(mark: Mark, name: str, args: Sequence[Any], result: Tensor)
         return replace(mark, whole=False) if of_rows else mark
     if isinstance(index, Tensor) and index.dtype == torch.bool:
         return replace(mark, selected=True) if hasattr(index, "_mark") else mark
-    if count < 2 or source.shape != result.shape or len(source) != count:
+    if count < 2 or not source.shape[:1] == result.shape[:1] == (count,):
         return mark
     if name == "getitem":
-        moved = isinstance(index, Tensor) and index.shape == (count,)
+        listed = isinstance(index, Tensor | np.ndarray | list) and np.shape(index) == (count,)
+        moved = listed and torch.as_tensor(index).tolist() != list(range(count))
     else:
         axes = args[2:3] if name == "roll" else args[1:2]
         moved = any(axis in (0, (0,), [0]) for axis in axes if not isinstance(axis, Tensor))

@@ -17,7 +17,7 @@ unwatched = torch._C.DisableTorchFunctionSubclass
 # These take no more than a type or a shape from some of their arguments.
 _FRESH = frozenset({"arange", "zeros", "ones", "full", "empty", "linspace", "randperm", "eye"})
 _FIRST_ONLY = frozenset({"to", "type_as", "view_as", "expand_as", "view", "reshape", "expand"})
-_RANDOM = frozenset({"rand_like", "randn_like", "randint_like", "bernoulli", "dropout", "normal"})
+_RANDOM = frozenset({"rand_like", "randn_like", "randint_like", "bernoulli", "normal", "uniform"})
 
 
 class Watched(Tensor):
@@ -45,10 +45,14 @@ class Watched(Tensor):
                 return watch(result, mark)
             # Under a known seed, one more row would shift the random numbers of all after it.
             secret = marks[0].ticket.office.generators.secret
-            with secret({given[0].device}) if name in _RANDOM else nullcontext():
+            with (
+                secret({given[0].device}) if name in _RANDOM or "dropout" in name else nullcontext()
+            ):
                 result = func(*args, **kwargs)
             if name in ("item", "int", "float") and marks[0].fault and type(result) in (int, float):
                 marks[0].ticket.statistics.add(result)
+            if name == "empty_like":  # which may be filled with random numbers
+                return watch(result, Mark(marks[0].ticket, marks[0].whole, marks[0].shuffled))
             if name in _FRESH or name.startswith("new_") or name.endswith("_like"):
                 return result
             for each in _tensors([args[0] if name == "setitem" else result]):

@@ -248,6 +248,3 @@ def _farewell(result: Mapping[str, Any]) -> list[str]:
         f"ε = {result['run_epsilon']:g} at δ = {result['delta']:g}, for each {result['unit']}; "
         f"over all runs on this data, {overall}.",
     ]
-
-
-COMMANDS = (keys, coordinate, join)

@@ -21,7 +21,7 @@ LOCAL = ["--batch-size", 10, "--local-steps", 2]
 def write_table(path, count, seed=0, **constants):
     rng = random.Random(seed)
     values = [(rng.uniform(-3, 3), rng.uniform(-3, 3)) for _ in range(count)]
-    rows = [[f"{x:.3f}", f"{y:.3f}", "yes" if x > y else "no"] for x, y in values]
+    rows = [[f"{x:.4f}", f"{y:.4f}", "yes" if x > y else "no"] for x, y in values]
     lines = [["x", "y", "sick", *constants], *([*row, *constants.values()] for row in rows)]
     path.write_text("".join(",".join(line) + "\n" for line in lines))
     return path

@@ -1,9 +1,7 @@
 """The SuperLink in this process, against nodes that misbehave on cue."""
 
-import io
 import socket
 import ssl
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -12,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from flwr.app import Message
+from flwr.cli.build import build_fab_from_files
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto import control_pb2, fab_pb2, fleet_pb2, node_pb2
 from flwr.supercore.inflatable.inflatable_object import get_object_tree
@@ -148,11 +147,14 @@ def test_code_that_a_superlink_accepts_is_not_run_by_a_site(tables, stack, monke
     monkeypatch.setattr(gate, "gated", lambda app, refused: app)
     monkeypatch.setattr(Link, "_attend", lambda self, request, call_next: call_next(request))
     link, marker = serve(tables, stack), tables / "it-ran"
-    bundle = io.BytesIO()
-    with zipfile.ZipFile(bundle, "w") as files:
-        files.writestr("pyproject.toml", records._PROJECT.replace("none:none", "planted:app"))
-        files.writestr("planted.py", f"open({str(marker)!r}, 'w').close()")
-    request = control_pb2.StartRunRequest(fab=fab_pb2.Fab(content=bundle.getvalue()))
+    # A SuperNode with Flower's own executor runs this bundle.
+    bundle, _ = build_fab_from_files(
+        {
+            "pyproject.toml": records._PROJECT.replace("none:none", "planted:app").encode(),
+            "planted.py": f"open({str(marker)!r}, 'w').close()".encode(),
+        }
+    )
+    request = control_pb2.StartRunRequest(fab=fab_pb2.Fab(content=bundle))
     answer = visitor(tables, link, stack).post(
         "/v1/control/start-run", content=request.SerializeToString(), headers=PROTOBUF
     )

@@ -3,18 +3,20 @@
 import json
 import signal
 from collections import Counter
-from importlib import metadata
+from importlib import import_module, metadata
 
 import pytest
 import safetensors.torch
 import torch
 
+from hushgrad.errors import InputError
 from hushgrad.federated.flower import coordinator
-from hushgrad.federated.flower.letters import TRAIN, Letter
+from hushgrad.federated.flower.letters import OFFER, TRAIN, Letter
 from hushgrad.federated.flower.settings import SiteSettings
 from hushgrad.federated.flower.site import Site
 from tests.cli.helper import hushgrad, write_words
 from tests.federated.flower.helper import LOCAL, NOISY, SIZES, TABLE, write_table
+from tests.tasks.test_chat import chat, saved_model
 from tests.tasks.test_pretrained_text import save_base, write_chats
 
 
@@ -76,7 +78,9 @@ def weights(run):
 
 
 def test_real_sites_reach_the_weights_of_the_simulation(tables, coordinate, monkeypatch):
-    monkeypatch.setattr("hushgrad.cli.federate.after_training", lambda *trained: None)
+    monkeypatch.setattr(
+        import_module("hushgrad.cli.federate"), "after_training", lambda *trained: None
+    )
     parts = [
         write_table(tables / "part.csv", count, seed, site=name).read_text().splitlines(True)
         for seed, (name, count) in enumerate(SIZES.items())
@@ -216,6 +220,35 @@ def test_the_frozen_half_of_a_pretrained_model_reaches_the_sites(tables, coordin
     assert held.equal(weights(tables / "run")[name])
     assert not any("embeddings" in key for _, reply in wire.sent for key in reply.tensors)
     assert str(base) not in next((tables / "state/hushgrad").glob("terms-*")).read_text()
+
+
+def test_a_site_opens_only_its_own_language_model_and_template(tables, coordinate):
+    base, data = tables / "base", tables / "chats.jsonl"
+    saved_model(base, None, gpt=True)
+    data.write_text("".join(json.dumps({"messages": chat("a" * n, "b")}) + "\n" for n in (1, 2)))
+    flags = ["--model", f"hf:{base}", "--no-privacy", "--rounds", 1, "--overwrite"]
+    coordinate(Wire(tables, data), *flags, data=data).refused("names itself", "--model")
+    own = {name: {"model": f"hf:{base}"} for name in SIZES}
+    result = coordinate(Wire(tables, data, **own), *flags, data=data).json()
+    assert [site["updates"] for site in result["sites"]] == [1, 1, 1]
+
+    terms = json.loads(next((tables / "state/hushgrad").glob("terms-*")).read_text())
+    terms["spec"]["template"] += "{{ raise_exception('found') if 'aa' in messages[0].content }}"
+    with pytest.raises(InputError, match="chat template that is not the model's own"):
+        Wire(tables, data, **own).sites["a"].answer(Letter(OFFER, {"run": "x", "terms": terms}))
+
+
+def test_dialogues_are_joined_only_if_they_are_what_is_protected(tables, coordinate):
+    data = tables / "talk.csv"
+    data.write_text("de,en,doc_id\n" + "".join(f"ja {n},yes {n},d{n // 2}\n" for n in range(8)))
+    flags = [*NOISY, "--source", "de", "--target", "en", "--granularity", "document"]
+    flags += ["--hidden-size", 16, "--layers", 1, "--max-length", 24]
+    flags += ["--rounds", 1, "--overwrite"]
+    coordinate(Wire(tables, data), *flags, data=data).refused("their ε would not hold")
+    result = coordinate(Wire(tables, data), *flags, "--unit", "doc_id", data=data).json()
+    assert result["unit"] == "doc_id"
+    # The three sites have the same file, and so one budget between them.
+    assert [site["updates"] for site in result["sites"]] == [1, 0, 0]
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,14 @@ from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
 from dp_accounting.rdp import RdpAccountant
 
 from hushgrad.data import readers
+from hushgrad.data.settings import READING
 from hushgrad.errors import InputError, PrivacyError, RunError
 from hushgrad.federated.client import Client
 from hushgrad.federated.config import FederatedConfig
 from hushgrad.federated.flower.letters import OFFER, TRAIN, Letter, frozen
 from hushgrad.federated.flower.settings import SiteSettings
 from hushgrad.federated.flower.site import Site
-from hushgrad.federated.flower.terms import Terms
+from hushgrad.federated.flower.terms import OWN, Terms
 from hushgrad.federated.terms import settle
 from hushgrad.federated.updates import shared
 from hushgrad.runs import files
@@ -117,6 +118,10 @@ def test_terms_cannot_carry_paths_permissions_or_nonsense(tables, site, extra):
         run.offer(site(), terms)
 
 
+def test_every_way_to_read_a_file_is_in_the_terms_or_is_the_site_s_own(tables):
+    assert set(READING) <= {*Run(tables).terms.settings, *OWN}
+
+
 def test_named_code_needs_both_acceptance_and_trust(tables, site, monkeypatch):
     (tables / "planted_model.py").write_text("raise SystemExit('imported')")
     monkeypatch.syspath_prepend(tables)
@@ -144,6 +149,15 @@ def test_the_run_s_budget_holds_however_often_a_site_is_asked_or_restarted(table
     assert run.drain(second := site()) == 3
     assert run.drain(site()) == 0
     assert second.result()["epsilon"] == pytest.approx(epsilon(4), rel=0.01)
+
+
+def test_new_terms_do_not_renew_a_run_s_budget(tables, site):
+    run = Run(tables)
+    run.offer(first := site())
+    run.train(first)
+    with pytest.raises(InputError, match="privacy settings have changed"):
+        Run(tables, noise_multiplier=1).offer(site())
+    assert Run(tables, lr=0.5).drain(site()) == 3
 
 
 def test_the_cap_holds_over_runs_keys_paths_and_exports(tables, site):
@@ -253,9 +267,34 @@ def test_bad_requests_cost_nothing(tables, site):
 
 
 def test_metrics_of_the_protected_rows_are_never_shared(tables, site):
-    copy = shutil.copy(tables / "a.csv", tables / "copy.csv")
-    with pytest.raises(InputError, match="--share-metrics"):
-        Run(tables).offer(site(share_metrics=str(copy)))
+    other = write_table(tables / "other.csv", 9, seed=8)
+    other.write_text(other.read_text() + (tables / "a.csv").read_text().splitlines(True)[7])
+    with pytest.raises(InputError, match="--share-metrics has 1 of"):
+        Run(tables).offer(site(share_metrics=str(other)))
+
+
+def test_a_site_does_not_guess_from_some_rows_how_to_read_others(tables, site):
+    (tables / "a.csv").write_text("x;y;sick\n1,5;1,234;yes\n2,25;3,5;no\n")
+    with pytest.raises(InputError, match="Declare it with --decimal"):
+        Run(tables).offer(site())
+
+
+def test_one_acceptance_is_for_one_run(tables, site):
+    run = Run(tables)
+    run.offer(own := site())
+    run.train(own)
+    with pytest.raises(InputError, match="has begun another run"):
+        Run(tables, "second").offer(own)
+
+
+@pytest.mark.parametrize("reordered", [False, True])
+def test_a_copy_is_known_whatever_the_terms_or_its_order(tables, site, reordered):
+    Run(tables).drain(site())
+    header, *lines = (tables / "a.csv").read_text().splitlines(True)
+    (tables / "copy.csv").write_text("".join([header, *lines[:: -1 if reordered else 1]]))
+    run = Run(tables, "second", **({} if reordered else {"ignore": ["y"], "task": "table"}))
+    with pytest.raises(InputError, match="above --max-epsilon"):
+        run.offer(site("copy.csv", "0b", max_epsilon=between(4)))
 
 
 def test_one_key_serves_one_process(site):

@@ -9,8 +9,6 @@ from hushgrad.federated.flower.ledgers import Account, Ledgers, total
 from hushgrad.privacy.ledger import Event, Ledger
 from hushgrad.runs.lineage import same_unit
 
-_NO_NOISE = Ledger((Event(noise_multiplier=0),))
-
 
 class Budget:
     """`allowance` is None if the site adds no noise, and `cap` if it has set itself no limit."""
@@ -35,6 +33,12 @@ class Budget:
                 "fit the data as it was. Put it back, or join the next run."
             )
         used = sum(each.rounds for each in now)
+        # The terms' code may change, as it does with an upgrade, but never what a round costs.
+        if total(now) != self._cost(used) or any(each.unit != self._account.unit for each in now):
+            raise InputError(
+                "The privacy settings have changed since this site joined this run, so the run's "
+                "ε would not hold. Ask the coordinator to begin a new run."
+            )
         most = math.inf if self._allowance is None else self._allowance.rounds
         if self._cap is None:
             return used, most
@@ -68,12 +72,12 @@ class Budget:
     def _accounts(self) -> tuple[list[Account], list[Account]]:
         """This run's, of which there are several if two keys serve one data set, and the rest."""
         related, own = self._ledgers.related(self._account), self._account
-        now = [each for each in related if (each.run, each.terms) == (own.run, own.terms)]
+        now = [each for each in related if each.run == own.run]
         return now, [each for each in related if each not in now]
 
     def _cost(self, rounds: int) -> Ledger:
         if self._allowance is None:
-            return _NO_NOISE if rounds else Ledger()
+            return Ledger().charge(Event(noise_multiplier=0, count=rounds))
         return self._allowance.plan.ledger(rounds * self._allowance.each_round)
 
     def _epsilon(self, ledger: Ledger) -> float:
@@ -89,7 +93,7 @@ class Budget:
             else:
                 continue
             raise InputError(
-                f"In an earlier run, this site or data ({each.paths[-1]}) {problem}, so no ε "
+                f"In an earlier run, this site or data ({each.marks[0]}) {problem}, so no ε "
                 "holds over all runs. If that was about other people, or you accept it, keep this "
                 "run's account apart with another --ledger."
             )

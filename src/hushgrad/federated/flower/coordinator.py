@@ -41,6 +41,9 @@ def coordinate(
     names, say = sorted(keys.sites), progress.note
     whole, record = run.recorded(config) if config.resume else (config, None)
     sample, held_out = _own_rows(whole)
+    joins = record is None and config.granularity == "document"
+    if joins and config.dialogue is None and (ids := sample.find("doc_id")):
+        whole = config = config.model_copy(update={"dialogue": ids})
     task = _task(whole, sample, record)
     if record is None:
         task.check({"train": sample, **held_out}, False)
@@ -84,7 +87,9 @@ def coordinate(
 
 
 def _terms(record: Record) -> Terms:
-    return Terms.of(record.continued_by(FederatedConfig()), record.task, record.spec)
+    return Terms.of(
+        record.continued_by(FederatedConfig.model_validate({})), record.task, record.spec
+    )
 
 
 def _own_rows(config: FederatedConfig) -> tuple[Rows, dict[str, Rows]]:

@@ -29,7 +29,10 @@ def default_folder() -> Path:
 
 
 class Account(BaseModel):
-    """One site's part in one run. An update without noise is an event with none."""
+    """One site's part in one run. An update without noise is an event with none.
+
+    `marks` identify its data, and begin with the path.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -37,17 +40,16 @@ class Account(BaseModel):
     terms: str
     unit: str
     site: str
-    paths: list[str]
+    marks: list[str]
     fingerprint: str
     rounds: int
     ledger: dict[str, Any]
 
-    def marks(self) -> set[str]:
-        paths = (f"path {path}" for path in self.paths)
-        return {f"site {self.site}", f"content {self.fingerprint}", *paths}
+    def signs(self) -> set[str]:
+        return {f"site {self.site}", *self.marks}
 
     def name(self) -> str:
-        return hashlib.sha256(f"{self.run} {self.terms} {self.site}".encode()).hexdigest()[:24]
+        return hashlib.sha256(f"{self.run} {self.site}".encode()).hexdigest()[:24]
 
 
 def total(accounts: list[Account]) -> Ledger:
@@ -88,11 +90,11 @@ class Ledgers:
         """The stored accounts that are about this one's people, among them its own."""
         rest = [self._read(path) for path in sorted(self.folder.glob(f"*{_SUFFIX}"))]
         found: list[Account] = []
-        marks = account.marks()
-        while near := [each for each in rest if each.marks() & marks]:
+        marks = account.signs()
+        while near := [each for each in rest if each.signs() & marks]:
             found += near
             rest = [each for each in rest if each not in near]
-            marks = marks.union(*(each.marks() for each in near))
+            marks = marks.union(*(each.signs() for each in near))
         return found
 
     def charge(self, account: Account, cost: Ledger) -> None:
@@ -100,7 +102,7 @@ class Ledgers:
         path = self.folder / f"{account.name()}{_SUFFIX}"
         before = self._read(path) if path.exists() else account
         changes = {
-            "paths": list(dict.fromkeys([*before.paths, *account.paths])),
+            "marks": list(dict.fromkeys([*before.marks, *account.marks])),
             "rounds": before.rounds + 1,
             "ledger": (total([before]) + cost).to_dict(),
         }

@@ -22,7 +22,7 @@ class Letter:
 def frozen(model: nn.Module, private: bool) -> dict[str, Tensor]:
     """What training leaves alone, such as the model under LoRA's adapters.
 
-    It goes with the terms, so that a site opens no model files and downloads nothing.
+    It goes with the terms, so that every site has the coordinator's own, whatever it built.
     """
     seen, found = {id(tensor) for tensor in shared(model, private).values()}, {}
     for name, tensor in model.state_dict(keep_vars=True).items():

@@ -63,6 +63,9 @@ class SiteSettings(Settings):
         min_length=1,
         description="Held-out data whose size, loss and accuracy are sent too, with no guarantee.",
     )
+    model: str | None = Field(
+        None, description="For translation and chat: the terms' model, as hf:NAME or hf:FOLDER."
+    )
     trust_code: bool = Field(
         False, description="Import the model's code from this machine, if the terms name any."
     )

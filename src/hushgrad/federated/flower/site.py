@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from hushgrad.data.rows import Rows
-from hushgrad.data.splits import load_splits
 from hushgrad.errors import InputError, PrivacyError
 from hushgrad.federated.allowance import allow
 from hushgrad.federated.client import Client
 from hushgrad.federated.config import FederatedConfig
+from hushgrad.federated.flower import holding
 from hushgrad.federated.flower.budget import Budget
 from hushgrad.federated.flower.ledgers import Account, Ledgers
 from hushgrad.federated.flower.letters import FINISH, OFFER, TRAIN, Letter, frozen
@@ -28,7 +28,6 @@ from hushgrad.federated.updates import Weights, assign, fits, shared
 from hushgrad.privacy.ledger import Ledger
 from hushgrad.runs import checkpoint, files
 from hushgrad.tasks.base import Task
-from hushgrad.tasks.registry import restore_task
 
 
 @dataclass
@@ -101,6 +100,11 @@ class Site:
         if not isinstance(run, str):
             raise _unexpected("terms for no run")
         part = self._part
+        if part is not None and part.run != run and part.budget.rounds()[0]:
+            raise InputError(
+                "The coordinator has begun another run, which would cost its ε anew. To take part "
+                "in that one too, join again."
+            )
         if part is None or (part.run, part.code) != (run, terms.code):
             self._require_consent(terms)
             part = self._prepare(terms, run)
@@ -152,15 +156,9 @@ class Site:
     def _prepare(self, terms: Terms, run: str) -> _Part:
         settings = self._settings
         config = terms.config(**self._own, holdout=0, test=settings.share_metrics)
-        task = restore_task(terms.task, terms.spec, trust_code=settings.trust_code)
-        splits = load_splits(config.plain(), config.seed)
+        task = holding.open_task(terms, config, settings)
+        splits = holding.open_rows(task, config, settings)
         rows, held_out = splits.train, splits.test if settings.share_metrics else None
-        fingerprint = splits.whole.fingerprint()
-        if settings.max_epsilon and held_out is not None and held_out.fingerprint() == fingerprint:
-            raise InputError(
-                "--share-metrics is the training data, and no ε covers what it sends. Give rows "
-                "of other people, or drop it."
-            )
         for sentence in splits.whole.inferred if config.level == "unit" else ():
             self._say(f"Not protected: {sentence}")
         allowance = allow(config, rows.unit_count) if config.level == "unit" else None
@@ -169,8 +167,8 @@ class Site:
             terms=terms.code,
             unit=config.unit or "client",
             site=self._key,
-            paths=[str(Path(self._own["data"]).expanduser().resolve())],
-            fingerprint=fingerprint,
+            marks=holding.marks(self._own["data"], splits.whole),
+            fingerprint=splits.whole.fingerprint(),
             rounds=0,
             ledger=Ledger().to_dict(),
         )

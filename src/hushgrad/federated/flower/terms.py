@@ -18,7 +18,10 @@ from hushgrad.federated.config import (
 from hushgrad.training.settings import LoopSettings, PrivacySettings
 
 # What each site says for itself: how its file is written, and how its machine works.
-OWN = ("encoding", "sheet", "columns", "decimal", "date_order", "device", "precision", "max_rows")
+OWN = (
+    *("encoding", "sheet", "columns", "decimal", "date_order", "passages"),
+    *("device", "precision", "max_rows"),
+)
 # All that a coordinator may set. It holds no path and no permission; the model is in the spec.
 _SENT = {
     *PrivacySettings.model_fields,

@@ -139,10 +139,8 @@ def test_training_on_adds_the_dearest_ledger(visits, hospitals, dealt, tmp_path)
     assert more["epsilon"] == max((each + own).epsilon(1e-5, "rdp") for each in ledgers)
     assert hushgrad("budget", tmp_path / "a", "--json").json()["epsilon"] == more["epsilon"]
 
-    run, first, flags = dealt
-    again = federate(visits, tmp_path / "b", *flags, "--init-from", run, "--dry-run").json()
-    assert again["epsilon"] > again["run_epsilon"] == first["epsilon"]
-    for other in (["--seed", 1], ["--unit", "row"]):
+    run, _, flags = dealt
+    for other in ([], ["--holdout", 0.1], ["--unit", "row"]):
         found = federate(visits, tmp_path / "b", *flags, "--init-from", run, *other)
         found.refused("protects each of 10 clients")
     hushgrad("budget", run, hospitals[0]).refused("different units")

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from hushgrad.errors import InputError, ModelError, PrivacyError
+from hushgrad.errors import InputError, ModelError, PrivacyError, SlowPathWarning
 from hushgrad.federated import FederatedTraining
 from hushgrad.federated.allowance import Allowances, allow
 from hushgrad.federated.config import Rules
@@ -46,20 +46,45 @@ def reference_epsilon(noise, rate, count, delta=1e-5):
 
 @pytest.mark.parametrize("batched", ["always", "never"])
 def test_clients_are_clipped_and_count_alike(batched):
-    start = seeded(mlp)
-    updates = [full_batch_update(start, DATA, n == OWNERS, steps=2, momentum=0.9) for n in range(5)]
+    # Those of one size can be trained together.
+    start, owners = seeded(mlp), owners_of([8, 3, 3, 3, 4, 3])
+    updates = [full_batch_update(start, DATA, owners == n, steps=2, momentum=0.9) for n in range(5)]
     norms = torch.stack(updates).norm(dim=1)
     bound = norms.median().item()
     assert norms.min() < bound < norms.max()
-    spoilt = {key: torch.cat([value, value[:1]]) for key, value in DATA.items()}
+    spoilt = {**DATA, "x": DATA["x"].clone()}
     spoilt["x"][-1, 0] = math.nan
     local = {"local_epochs": 2, "momentum": 0.9, "batched": batched}
     model, _, (round,) = trained(
-        mlp, spoilt, clients=[*OWNERS, 5], rounds=1, max_norm=bound, **local, **FAINT
+        mlp, spoilt, clients=owners, rounds=1, max_norm=bound, **local, **FAINT
     )
     # The rejected client still counts in the divisor.
     assert (round.accepted, round.rejected) == (5, 1)
     assert_close(flat(model) - flat(start), (bound / norms).clamp(max=1) @ torch.stack(updates) / 6)
+
+
+def test_an_added_client_changes_no_other_update():
+    def loss(model, batch):
+        # No check on its losses could tell that this depends on the size of its batch.
+        losses = loss_fn(model, batch)
+        return losses.detach() + len(losses) * (losses - losses.detach())
+
+    def total(sizes):
+        data = {key: value[: sum(sizes)] for key, value in DATA.items()}
+        settings = {"clients": owners_of(sizes), "rounds": 1, "max_norm": 0.01, "lr": 1e-4}
+        model, _, _ = trained(mlp, data, loss, **settings, **FAINT)
+        return (flat(model) - flat(seeded(mlp))) * len(sizes)
+
+    own = full_batch_update(seeded(mlp), DATA, np.arange(24) >= 8, lr=16e-4)
+    assert_close(total([2] * 4 + [16]) - total([2] * 4), own * min(1, 0.01 / own.norm().item()))
+
+
+def test_clients_never_share_a_random_number():
+    def loss(model, batch):
+        return loss_fn(model, batch) * np.random.random()
+
+    with pytest.warns(SlowPathWarning, match="NumPy"):
+        trained(linear, DATA, loss, clients=4, batched="always", **FAINT)
 
 
 class Constant(Transport):

@@ -127,6 +127,11 @@ def centred(model, batch):
     return loss_fn(model, {**batch, "x": batch["x"] - batch["x"].mean(0)})
 
 
+def mixed_in_training(model, batch):
+    x = batch["x"]
+    return loss_fn(model, {**batch, "x": x + x.flip(0) if model.training else x})
+
+
 def branching(model, batch):
     return loss_fn(model, batch) * (2 if batch["y"].sum() > 3 else 1)
 
@@ -136,8 +141,9 @@ def branching(model, batch):
     [
         (mlp, in_batch_negatives, "the rest of its batch"),
         (mlp, centred, "the rest of its batch"),
+        (mlp, mixed_in_training, "the rest of its batch"),
         (mlp, branching, "vmap|rest of its batch"),
-        (lambda: nn.Sequential(nn.Dropout(), mlp()), loss_fn, "vmap"),
+        (lambda: nn.Sequential(nn.Dropout(), mlp()), loss_fn, "random"),
     ],
 )
 def test_what_cannot_be_batched_takes_turns(make, loss, why):

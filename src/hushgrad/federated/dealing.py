@@ -1,6 +1,7 @@
 """A simulation's clients, from a run's data."""
 
 import re
+import secrets
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,7 +51,11 @@ def name(config: FederatedConfig, deployed: bool) -> str | None:
     if deployed:
         return "the sites"
     how = {"dirichlet": f" {config.alpha:g}", "shards": f" {config.shards}"}.get(config.partition)
-    return f"{config.clients:,} clients ({config.partition}{how or ''}, seed {config.seed})"
+    # Any change to the data or its split makes other clients, and nothing that would show there
+    # was none may be published. So no two deals are ever taken for the same.
+    return (
+        f"{config.clients:,} clients ({config.partition}{how or ''}, deal {secrets.token_hex(4)})"
+    )
 
 
 def labels_of(task: Task, rows: Rows) -> Index | None:

@@ -117,6 +117,7 @@ def federate(
         begun = _claim(folder, config, world)
         job = jobs.new_job(config) if begun is None else jobs.resumed_job(config, begun)
         fixed = job.record.model_dump(include={"fingerprints", "plan", "spec", "federation"})
+        del fixed["federation"]["deal"]  # a random name, of which only the leader's is kept
         if not world.same(json.dumps(fixed).encode()):
             raise InputError("The processes differ in their data or settings. Give all the same.")
         return _carry_out(job, folder, world, begun is not None, progress, finished)

@@ -1,5 +1,6 @@
 """The transport of a simulation: its clients take turns in this process, or share its kernels."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -118,6 +119,10 @@ class Simulation(Transport):
         self, round: int, clients: list[int], held: Mapping[int, Index], weights: Weights
     ) -> Stack | None:
         """As many of the first clients as make a group, if more than one do."""
+        if self.batched and self._rules.level == "client":
+            # Padding to another client's batch could let that client change this one's update.
+            size = len(held[clients[0]])
+            clients = list(itertools.takewhile(lambda each: len(held[each]) == size, clients))
         if not self.batched or len(clients) < 2:
             return None
         try:

@@ -7,6 +7,8 @@ and the gradients of its outputs. So those are kept instead, all clients multipl
 broadcast matrix, and the server measures and adds up the updates in that form.
 """
 
+import pickle
+import random
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -193,18 +195,23 @@ class Together:
     ) -> dict[str, Block]:
         """The clients' updates. Those with the most steps must come first."""
         before = Snapshot(self._model.named_modules(), values=True)
+        luck = _other_generators()
         try:
             with warnings.catch_warnings(), torch.enable_grad():
                 warnings.filterwarnings("ignore", "There is a performance drop")
                 while True:
                     try:
-                        return self._train(courses, round, weights)
+                        blocks = self._train(courses, round, weights)
+                        break
                     except _Rethink as found:
                         if self._positions.pop(found.name) == 1 and found.positions:
                             self._positions[found.name] = found.positions
         finally:
             before.undo()
             before.verify()
+        if _other_generators() != luck:
+            raise Unbatchable("the loss draws from NumPy or `random`, which a group would share")
+        return blocks
 
     def _train(
         self, courses: Sequence[Sequence[Step]], round: int, weights: Weights
@@ -292,17 +299,19 @@ class Together:
 
     def _require_rows_apart(self, rows: Index) -> None:
         """Padding is harmless only if a row's loss does not depend on the rest of its batch."""
-        modes, half = {each: each.training for each in self._model.modules()}, len(rows) // 2
-        try:
-            with torch.no_grad():
-                self._model.eval()
-                batches = (move(self._pool.take(at), self._device) for at in (rows, rows[:half]))
-                first, second = (self._loss_fn(self._model, batch)[:half] for batch in batches)
-        finally:
-            for module, training in modes.items():
-                module.training = training
+        if self._rules.level == "client":
+            raise Unbatchable("protected clients are never padded")
+        half, device = len(rows) // 2, self._device
+        others = [] if device.type == "cpu" else [device]
+        with torch.no_grad(), torch.random.fork_rng(others, device_type=device.type):
+            batches = (move(self._pool.take(at), device) for at in (rows, rows[:half]))
+            first, second = (self._loss_fn(self._model, batch)[:half] for batch in batches)
         if not torch.allclose(first, second, rtol=1e-4, atol=1e-6, equal_nan=True):
-            raise Unbatchable("a row's loss depends on the rest of its batch")
+            raise Unbatchable("a row's loss is random, or depends on the rest of its batch")
+
+
+def _other_generators() -> tuple[object, bytes]:
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
 def _keep_first(count: int, optimizer: torch.optim.Optimizer, stacks: list[Tensor]) -> None:

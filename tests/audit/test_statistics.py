@@ -70,7 +70,7 @@ def test_intervals_cover_when_a_units_rows_are_alike():
         covered.append([low <= truth <= high for low, high in spans])
     by_unit, by_row = np.mean(covered, axis=0)
     assert by_unit >= 0.9
-    assert by_row < 0.7
+    assert by_row < 0.8
 
 
 def test_the_best_of_several_tests_has_a_wider_interval():

@@ -36,7 +36,7 @@ def _leaves(item: Any, name: str = "") -> Iterator[tuple[str, NDArray[Any] | str
         yield name, array
     elif array.ndim or hasattr(item, "__dict__"):
         yield from _leaves(array.tolist() if array.ndim else vars(item), name)
-    elif type(item).__repr__ is not object.__repr__:
+    elif repr(item) != object.__repr__(item):
         yield name, repr(item)
     else:
         raise InputError(

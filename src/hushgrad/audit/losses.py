@@ -68,7 +68,7 @@ def of_task(task: Task, model: nn.Module, dataset: Dataset, max_rows: int | None
 
 def _joined(parts: Iterable[Tensor]) -> Floats:
     found = torch.cat([part.detach().cpu().double() for part in parts]).numpy()
-    return np.nan_to_num(found, nan=WORST).clip(-WORST, WORST)
+    return np.asarray(np.nan_to_num(found, nan=WORST).clip(-WORST, WORST))
 
 
 def mean(losses: Floats) -> float:

@@ -105,6 +105,6 @@ def _central(job: Job, units: int) -> Config:
     """A federated run's settings are a client's, so the task's own take their place."""
     usual = {"batch_size": min(256, units), **job.task.defaults(units, {"no_privacy": True})}
     loop = LoopSettings(**{key: usual[key] for key in usual.keys() & LoopSettings.model_fields})
-    plain = PrivacySettings(no_privacy=True).model_dump()
+    plain = PrivacySettings.model_validate({"no_privacy": True}).model_dump()
     changes = {**loop.model_dump(exclude={"seed"}), **plain, "eval_every": 0}
     return job.config.model_copy(update=changes)

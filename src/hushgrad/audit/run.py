@@ -90,11 +90,11 @@ def audit_run(
         each.place = sides.members.place(each.row)
     return RunAudit(
         **dict(audit),
-        run_id=subject.record and subject.record.id,
+        run_id=subject.record.id if subject.record else None,
         epsilon=subject.statement["epsilon"],
         delta=subject.statement["delta"],
         unit=sides.unit,
-        base=base and str(base.path),
+        base=str(base.path) if base else None,
         threshold_rows=count,
         references=len(others),
         compared=sample.fingerprint,

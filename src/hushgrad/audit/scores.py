@@ -37,4 +37,4 @@ def rmia(losses: Floats, references: Sequence[Floats]) -> Floats:
     population is the tested rows of both sides.
     """
     ratios = -losses - logsumexp(-np.array(references), axis=0)
-    return np.searchsorted(np.sort(ratios), ratios) / len(ratios)
+    return np.asarray(np.searchsorted(np.sort(ratios), ratios) / len(ratios))

@@ -4,6 +4,8 @@ from hushgrad.audit.curves import LOW_RATES, Estimate
 from hushgrad.audit.sampling import Sample
 from hushgrad.audit.stored import Audit, Level
 
+# An AUC that is surely under this is a slight leak.
+SLIGHT = 0.6
 TESTS = {"loss": "Loss", "calibrated": "Calibrated", "rmia": "RMIA"}
 _BY = {
     "loss": "the loss test",
@@ -21,7 +23,8 @@ def verdict(level: Level, what: str) -> str:
         f"{level.auc:.1%} of the time (95% interval {low:.1%} to {high:.1%}; a guess gets 50%)"
     )
     if level.leaks:
-        return f"The model gives away what it was trained on: {found}."
+        much = "A slight leak was found" if high < SLIGHT else "The model leaks"
+        return f"{much}: {found}."
     if level.too_few:
         return f"There are too few rows or units to tell: {found}."
     return f"No leak was found, which does not show that there is none: {found}."

@@ -224,8 +224,8 @@ def _summary(found: "RunAudit") -> list[str]:
     for title, rows in table(found):
         lines.append(title)
         for name, cells in rows:
-            figures = (f"{value} ({span})" if span else value for value, span in cells)
-            lines.append(f"  {name:<24}" + "".join(f"{each:<25}" for each in figures).rstrip())
+            shown = (f"{value} ({span})" if span else value for value, span in cells)
+            lines.append(f"  {name:<24}" + "".join(f"{each:<25}" for each in shown).rstrip())
     figures = output.figures(
         {k: getattr(found, k) for k in ("threshold", "precision", "recall", "f1")}
     )

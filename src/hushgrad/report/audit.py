@@ -10,7 +10,7 @@ from hushgrad.audit import stored
 from hushgrad.audit.ceiling import most_tpr
 from hushgrad.audit.curves import LOW_RATES
 from hushgrad.audit.stored import Ceiling, Curve, Exposed, Level, RunAudit
-from hushgrad.audit.wording import TESTS
+from hushgrad.audit.wording import SLIGHT, TESTS
 from hushgrad.report import charts
 from hushgrad.report.charts import Chart, Series
 from hushgrad.report.run import Run
@@ -35,6 +35,7 @@ class Section:
     found: RunAudit
     table: Table
     charts: list[Chart]
+    alarming: bool
 
 
 def section(run: Run) -> Section | None:
@@ -45,7 +46,8 @@ def section(run: Run) -> Section | None:
         for what, level in (("row", found.rows), ("whole unit", found.units))
         if level is not None
     ]
-    return Section(found, table(found), drawn)
+    alarming = found.rows.leaks and found.auc_interval[1] >= SLIGHT
+    return Section(found, table(found), drawn, alarming)
 
 
 def keep(subject: "Subject", sides: "Sides", found: RunAudit) -> str | None:
@@ -116,5 +118,5 @@ def _drawn(roc: Sequence[tuple[float, float]], least: float) -> list[tuple[float
     """Log axes have no 0, so the curve begins at their edge."""
     inside = [(x, max(y, least)) for x, y in roc if x > least]
     # Between two points, a test does as well as a coin that picks one of their thresholds.
-    edge = float(np.interp(least, *zip(*roc, strict=True)))
+    edge = float(np.interp(least, [x for x, _ in roc], [y for _, y in roc]))
     return [(least, max(edge, least)), *inside]

@@ -83,7 +83,7 @@ def audit_run(
         scores(own, before, others),
         usual,
         most,
-        unit=sides.unit or "unit",
+        unit="dialogue" if sides.unit == "doc_id" else sides.unit or "unit",
         cautions=cautions,
     )
     for each in audit.exposed:

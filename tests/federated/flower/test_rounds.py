@@ -3,7 +3,7 @@
 import json
 import signal
 from collections import Counter
-from importlib import import_module, metadata
+from importlib import metadata
 
 import pytest
 import safetensors.torch
@@ -62,8 +62,8 @@ class Wire:
 
 @pytest.fixture
 def coordinate(tables, monkeypatch):
-    monkeypatch.setattr("hushgrad.cli.deploy.after_training", lambda *trained: None)
-    monkeypatch.setattr("hushgrad.cli.deploy._complete_report", lambda *run: None)
+    monkeypatch.setattr("hushgrad.report.writing.after_training", lambda *trained: None)
+    monkeypatch.setattr("hushgrad.report.writing.write_report", lambda *run, **trust: None)
 
     def call(wire, *flags, data=tables / "sample.csv"):
         monkeypatch.setattr(coordinator, "Link", lambda *args: wire)
@@ -77,10 +77,7 @@ def weights(run):
     return safetensors.torch.load_file(run / "model/model.safetensors")
 
 
-def test_real_sites_reach_the_weights_of_the_simulation(tables, coordinate, monkeypatch):
-    monkeypatch.setattr(
-        import_module("hushgrad.cli.federate"), "after_training", lambda *trained: None
-    )
+def test_real_sites_reach_the_weights_of_the_simulation(tables, coordinate):
     parts = [
         write_table(tables / "part.csv", count, seed, site=name).read_text().splitlines(True)
         for seed, (name, count) in enumerate(SIZES.items())

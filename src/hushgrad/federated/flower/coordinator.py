@@ -18,9 +18,9 @@ from hushgrad.federated.flower.settings import CoordinatorSettings
 from hushgrad.federated.flower.sites import Sites
 from hushgrad.federated.flower.terms import Terms
 from hushgrad.runs import files, published
+from hushgrad.runs.course import Finished
 from hushgrad.runs.folder import RunFolder
 from hushgrad.runs.record import Record
-from hushgrad.runs.train import Finished
 from hushgrad.runs.trained import open_model
 from hushgrad.tasks.base import Task
 from hushgrad.tasks.registry import design_task, restore_task

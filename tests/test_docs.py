@@ -115,7 +115,6 @@ def test_python_examples_run(name, tmp_path, monkeypatch):
 def test_the_readmes_commands_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_customers("customers.csv")
-    write_customers("new-customers.csv")
     outcomes = [run(*words) for words in commands(PAGES["README.md"])]
     assert [each.status for each in outcomes] == [0] * max(len(outcomes), 2), outcomes
 

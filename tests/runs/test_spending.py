@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 import hushgrad
-from hushgrad.runs import train as training
+from hushgrad.runs.course import Course
 from hushgrad.runs.folder import RunFolder
 from tests.cli.helper import PRIVATE, contents, train
 from tests.cli.helper import hushgrad as run_command
@@ -71,9 +71,9 @@ def test_estimates_are_charged_before_they_are_used_and_never_drawn_twice(data, 
         raise KeyboardInterrupt
 
     headers = []
-    for stage in ("_announce", "_publish"):
+    for stage in ("run", "publish"):
         with monkeypatch.context() as patch:
-            patch.setattr(training, stage, die)
+            patch.setattr(Course, stage, die)
             assert train(data, run, *COLUMNS, *QUICK, *EXTRAS, "--resume").status == 130
         headers.append(RunFolder(run).checkpoint_header())
         assert budget(run) > 0
@@ -90,14 +90,14 @@ def test_estimates_are_charged_before_they_are_used_and_never_drawn_twice(data, 
 
 
 def test_a_checkpoint_from_before_a_shown_recalibration_is_refused(data, run, monkeypatch):
-    estimate, kept = training._estimate, []
+    estimate, kept = Course._estimate, []
 
     def watch(*args, after_training):
         if after_training:
             kept.append(RunFolder(run).checkpoint_path.read_bytes())
         return estimate(*args, after_training=after_training)
 
-    monkeypatch.setattr(training, "_estimate", watch)
+    monkeypatch.setattr(Course, "_estimate", watch)
     train(data, run, *COLUMNS, *QUICK, "--recalibrate").json()
     shutil.rmtree(run / "model")
     RunFolder(run).checkpoint_path.write_bytes(kept[0])

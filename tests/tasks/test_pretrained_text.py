@@ -177,7 +177,7 @@ def test_an_unusable_model_is_refused_with_its_cause(base, spoil, settings, mess
 def test_without_the_extra_it_says_what_to_install(package, base, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
     flags = ["--model", f"hf:{base}", "--lora", "--unit", "dialogue", *PRIVATE]
-    train(write_chats(tmp_path / "a.csv"), tmp_path / "run", *flags).refused("hushgrad[hf]")
+    train(write_chats(tmp_path / "a.csv"), tmp_path / "run", *flags).refused("'.[hf]'")
 
 
 def test_other_tasks_do_not_load_transformers():

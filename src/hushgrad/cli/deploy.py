@@ -13,7 +13,7 @@ from hushgrad.cli.federate import Rounds, summary
 from hushgrad.cli.flags import joined, with_flags
 from hushgrad.cli.memory import keep_freed_memory
 from hushgrad.cli.report import after_training
-from hushgrad.cli.train import _complete_report
+from hushgrad.cli.train import complete_report
 from hushgrad.errors import InputError
 from hushgrad.federated.config import (
     NOT_FEDERATED,
@@ -147,7 +147,7 @@ def coordinate(
             output.say(f"Stopped. To go on: hushgrad coordinate {shlex.join(again)} --resume")
         raise typer.Exit(130) from None
     if plan.resume:
-        _complete_report(result["run"], plan.trust_code)
+        complete_report(result["run"], plan.trust_code)
     if json:
         output.show_json(result)
     elif plan.dry_run:

@@ -1,6 +1,5 @@
 """hushgrad federate"""
 
-import shlex
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -10,8 +9,7 @@ from hushgrad.cli import output
 from hushgrad.cli.flags import joined, with_flags
 from hushgrad.cli.memory import keep_freed_memory
 from hushgrad.cli.progress import Display
-from hushgrad.cli.report import after_training
-from hushgrad.cli.train import _complete_report, _summary
+from hushgrad.cli.train import run_summary, watch
 from hushgrad.data.settings import DataSettings
 from hushgrad.federated.config import (
     NOT_FEDERATED,
@@ -84,19 +82,9 @@ def federate(
     keep_freed_memory()
     from hushgrad.federated.run import federate
 
-    display = Rounds()
-    try:
-        with display:
-            result = federate(settings, display, after_training)
-    except KeyboardInterrupt:
-        if display.training:
-            out = shlex.quote(str(settings.out))
-            output.say(f"Stopped. To go on: hushgrad federate --out {out} --resume")
-        raise typer.Exit(130) from None
+    result = watch(federate, settings, Rounds())
     if result is None:
         return
-    if settings.resume:
-        _complete_report(result["run"], settings.trust_code)
     if json:
         output.show_json(result)
     else:
@@ -112,7 +100,7 @@ def summary(result: Mapping[str, Any]) -> list[str]:
     ]
     if result["rejected"]:
         lines.append(f"Updates rejected as not finite, or misshapen: {result['rejected']:,}.")
-    told = _summary({**result, "steps_taken": result["steps"]})
+    told = run_summary({**result, "steps_taken": result["steps"]})
     if result["test_units"] == result["test_rows"]:
         # The test rows of dealt clients belong to none of them.
         told = [line.replace("resampling by client", "resampling by row") for line in told]

@@ -1,7 +1,7 @@
 """hushgrad train"""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
@@ -56,24 +56,31 @@ def train(
     keep_freed_memory()
     from hushgrad.runs.train import train
 
-    display = Display()
-    try:
-        with display:
-            result = train(settings, display, after_training)
-    except KeyboardInterrupt:
-        if display.training:
-            out = shlex.quote(str(settings.out))
-            output.say(f"Stopped. To go on: hushgrad train --out {out} --resume")
-        raise typer.Exit(130) from None
-    if result is not None and settings.resume:
-        _complete_report(result["run"], settings.trust_code)
+    result = watch(train, settings, Display())
     if result is not None and json:
         output.show_json(result)
     elif result is not None:
-        output.show(*(_foresight(result) if settings.dry_run else _summary(result)))
+        output.show(*(_foresight(result) if settings.dry_run else run_summary(result)))
 
 
-def _complete_report(run: str, trust_code: bool) -> None:
+def watch(
+    work: Callable[..., dict[str, Any] | None], settings: Config, display: Display
+) -> dict[str, Any] | None:
+    """Carry out a run under a progress display, and leave it with its report."""
+    try:
+        with display:
+            result = work(settings, display, after_training)
+    except KeyboardInterrupt:
+        if display.training:
+            out = shlex.quote(str(settings.out))
+            output.say(f"Stopped. To go on: hushgrad {settings.command} --out {out} --resume")
+        raise typer.Exit(130) from None
+    if result is not None and settings.resume:
+        complete_report(result["run"], settings.trust_code)
+    return result
+
+
+def complete_report(run: str, trust_code: bool) -> None:
     """A run that was killed just after it finished has its model, but no report."""
     if report_lines(run):
         return
@@ -85,7 +92,7 @@ def _complete_report(run: str, trust_code: bool) -> None:
         output.say(f"Warning: The run is finished and saved, but its report is not. {error}")
 
 
-def _summary(result: Mapping[str, Any]) -> list[str]:
+def run_summary(result: Mapping[str, Any]) -> list[str]:
     lines = []
     if result["steps_taken"] < result["steps"]:
         lines.append(

@@ -96,7 +96,7 @@ class Clipper:
         if torch.is_inference_mode_enabled():
             raise InputError("Gradients cannot be computed under torch.inference_mode().")
         parameters = trainable(self._model)
-        _check(parameters)
+        check_trainable(parameters)
         if units is not None:
             units = np.unique(units, return_inverse=True)[1]
         bound = Bound(self._style, self._max_norm, list(parameters))
@@ -115,7 +115,7 @@ def _on_cuda(parameters: dict[str, nn.Parameter]) -> bool:
     return next(iter(parameters.values())).is_cuda
 
 
-def _check(parameters: dict[str, nn.Parameter]) -> None:
+def check_trainable(parameters: dict[str, nn.Parameter]) -> None:
     if not parameters:
         raise ModelError(
             "The model has no trainable parameter. Unfreeze one with requires_grad_()."

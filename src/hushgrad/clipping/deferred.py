@@ -24,7 +24,7 @@ from hushgrad.clipping.blocks import DenseBlock
 from hushgrad.clipping.bounds import Bound, Sums, UnitGradients
 from hushgrad.clipping.chance import Coins
 from hushgrad.clipping.checkpoints import checkpointing
-from hushgrad.clipping.engine import _explain
+from hushgrad.clipping.engine import why_not_batched
 from hushgrad.clipping.gather import Gatherer, cohorts
 from hushgrad.clipping.isolation import Workarounds
 from hushgrad.clipping.layouts import LOSS, Call, Layout
@@ -299,7 +299,7 @@ class Deferred:
                 if looped or is_out_of_memory(error) or isinstance(error, HushgradError | Warning):
                     self._workarounds, self._loops_left, self._failures = before
                     raise
-                why = _explain(error) if self._workarounds.in_place else None
+                why = why_not_batched(error) if self._workarounds.in_place else None
                 self._workarounds = replace(self._workarounds, in_place=True)
             for each in passes:
                 each.close()

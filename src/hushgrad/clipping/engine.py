@@ -140,7 +140,7 @@ class Engine:
                 if not self._workarounds.in_place:
                     self._workarounds = replace(self._workarounds, in_place=True)
                     continue
-                why_loop = _explain(error)
+                why_loop = why_not_batched(error)
             # One odd batch should not slow the whole run, nor a hopeless model every step.
             self._workarounds = replace(self._workarounds, in_place=in_place)
             self._loops_left = 2**self._failures - 1
@@ -183,7 +183,7 @@ class Engine:
         self._appetite = Appetite.of(self._model, device, per_length, dense)
 
 
-def _explain(error: Exception) -> str:
+def why_not_batched(error: Exception) -> str:
     text = str(error)
     if "setup_context" in text or "does not have vmap support" in text:
         return "it has a custom autograd.Function or a backward hook that vmap cannot run"

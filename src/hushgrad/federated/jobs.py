@@ -21,7 +21,7 @@ from hushgrad.federated.terms import ready, settle
 from hushgrad.privacy.plan import Plan, default_delta
 from hushgrad.runs import dialogues, lineage, published
 from hushgrad.runs.federation import ClientPlan, Federation
-from hushgrad.runs.planning import _COLUMNS, Job, _located, _start_from
+from hushgrad.runs.planning import COLUMN_KEYS, Job, located, start_from
 from hushgrad.runs.record import Record, Reserved
 from hushgrad.tasks.base import Task
 from hushgrad.tasks.generation import Generative
@@ -153,7 +153,7 @@ def resumed_job(
 ) -> FederatedJob:
     """`held_out` is given for a run at real sites."""
     task = restore_task(record.task, record.spec, trust_code=config.trust_code or config.model)
-    rules = record.continued_by(_located(config, task))
+    rules = record.continued_by(located(config, task))
     task = task if rules.adversarial_radius is None else task.for_attack()
     with _reading(rules):
         splits = load_splits(rules.plain(), rules.seed) if held_out is None else _apart(held_out)
@@ -206,8 +206,8 @@ def _starting_point(
         return config, None, None
     # What it inherits depends on who the clients are, and is worked out once that is known.
     unchecked = config.plain().model_copy(update={"no_privacy": True})
-    named, task, start, _ = _start_from(unchecked, config.init_from)
-    columns = named.model_dump(include={*_COLUMNS}, exclude_unset=True)
+    named, task, start, _ = start_from(unchecked, config.init_from)
+    columns = named.model_dump(include={*COLUMN_KEYS}, exclude_unset=True)
     return FederatedConfig(**{**columns, **config.chosen()}), task, start
 
 

@@ -1,16 +1,14 @@
 """Carry out a federated config, with simulated clients or with real sites."""
 
-import json
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from hushgrad.data.rows import Index, Rows
-from hushgrad.errors import HushgradWarning, InputError, RunError
+from hushgrad.errors import HushgradWarning, RunError
 from hushgrad.federated import census, jobs
 from hushgrad.federated.config import FederatedConfig
 from hushgrad.federated.jobs import FederatedJob
@@ -19,21 +17,11 @@ from hushgrad.federated.simulation import Simulation, part_of
 from hushgrad.federated.terms import examples_of
 from hushgrad.federated.updates import Transport
 from hushgrad.runs import files
-from hushgrad.runs.dry import _columns
+from hushgrad.runs.course import Course, Finished, claim, out_folder, require_same
+from hushgrad.runs.dry import column_roles
 from hushgrad.runs.federation import FINDINGS
 from hushgrad.runs.folder import RunFolder
-from hushgrad.runs.frozen import Frozen
 from hushgrad.runs.record import Record
-from hushgrad.runs.train import (
-    Finished,
-    _charged,
-    _claim,
-    _estimate,
-    _listed,
-    _publish,
-    _read_checkpoint,
-    _stored_result,
-)
 from hushgrad.tasks.base import Task
 from hushgrad.training.examples import Examples
 from hushgrad.training.loop import Metrics, Trainer
@@ -113,13 +101,10 @@ def federate(
     """Make or finish a simulated run. Under torchrun, only rank 0 gets the result."""
     if config.dry_run:
         return _dry_run(jobs.new_job(config))
-    with join() as world, _folder(config, "federate") as folder:
-        begun = _claim(folder, config, world)
+    with join() as world, out_folder(config, "federate") as folder:
+        begun = claim(folder, config, world)
         job = jobs.new_job(config) if begun is None else jobs.resumed_job(config, begun)
-        fixed = job.record.model_dump(include={"fingerprints", "plan", "spec", "federation"})
-        del fixed["federation"]["deal"]  # a random name, of which only the leader's is kept
-        if not world.same(json.dumps(fixed).encode()):
-            raise InputError("The processes differ in their data or settings. Give all the same.")
+        require_same(job.record, world)
         return _carry_out(job, folder, world, begun is not None, progress, finished)
 
 
@@ -139,8 +124,8 @@ def coordinate(
     It needs no training data. `held_out` may have "test" and "validation" rows, and `started` is
     given the model before the first round, once any checkpoint is in it.
     """
-    with _folder(config, "coordinate") as folder:
-        begun = _claim(folder, config, World())
+    with out_folder(config, "coordinate") as folder:
+        begun = claim(folder, config, World())
         if begun is None:
             job = jobs.deployed_job(config, task, clients, held_out or {})
         else:
@@ -159,17 +144,11 @@ def coordinate(
 
 def recorded(config: FederatedConfig) -> tuple[FederatedConfig, Record | None]:
     """The whole config and the record of the run that `config` resumes, if there is one."""
-    folder = _folder(config, "coordinate")
+    folder = out_folder(config, "coordinate")
     if not (config.resume and folder.holds_run()):
         return config, None
     record = folder.record()
     return record.continued_by(config), record
-
-
-def _folder(config: FederatedConfig, command: str) -> RunFolder:
-    if config.out is None:
-        raise InputError("Name the folder to write the run to: --out RUN.")
-    return RunFolder(config.out, command)
 
 
 def _carry_out(
@@ -182,19 +161,12 @@ def _carry_out(
     transport: Transport | None = None,
     started: Callable[[nn.Module], None] | None = None,
 ) -> dict[str, Any] | None:
-    progress = progress if progress is not None and world.leads else Progress()
-    if begun and world.share(b"finished" if world.leads and folder.finished else b""):
-        progress.note("This run has already finished, so nothing more is spent.")
-        return _with_totals(_stored_result(folder), folder) if world.leads else None
+    course = Course(job, folder, world, progress, begun=begun)
+    if course.is_over():
+        return _with_totals(course.result(), folder) if world.leads else None
     task, record, model = job.task, job.record, job.model()
-    state = _read_checkpoint(folder, record, world) if begun else None
     pool = None if job.deal is None else examples_of(task, job.splits.train, job.rules)
-    if pool is not None and state is None and world.leads:
-        _estimate(job, model, pool, after_training=False)
-    known = _listed(task) if state is None else state["estimates"]
-    shared = json.loads(world.share(json.dumps(known).encode()))
-    task.estimates = {name: np.array(values) for name, values in shared.items()}
-
+    course.open(model, pool)
     if pool is None:
         watched = {name: task.by_length(task.dataset(rows)) for name, rows in job.parts().items()}
     else:
@@ -202,35 +174,24 @@ def _carry_out(
     assert transport is not None
     server = Server(model, transport, job.rules, job.federation.clients, job.plan, world)
     trainer = _Rounds(job, model, server, watched, world)
-    frozen = Frozen(model, left_out=task.reopens)
-
-    def stored(state: Mapping[str, Any]) -> dict[str, Any]:
-        return _charged(job, frozen.slim(state))
-
-    if state is not None:
-        trainer.load_state_dict(frozen.restored(state))
-    elif world.leads:
-        if folder.holds_run():
-            progress.note("Replacing a run. If it was seen or shared, its ε is still spent.")
-        folder.begin(record, job.splits.index, stored(trainer.state_dict()), job.config.overwrite)
-    for note in job.notes(trainer.steps):
-        progress.note(note)
+    course.begin(trainer)
     if started is not None:
         started(model)
-    _announce(progress, job, trainer)
-    trainer.run(lambda state: folder.save(record, stored(state)), progress)
+
+    def spent(rounds: int) -> float:
+        return trainer.epsilon_bound(rounds) or 0
+
+    course.run(trainer, spent if record.plan else None, "round")
     if not world.leads:
         return None
     if not trainer.history:
         raise RunError("No client has any budget left, so no round was played.")
-    entry = trainer.finish()
-    if pool is not None and _estimate(job, model, pool, after_training=True):
-        folder.save(record, stored(trainer.state_dict()))
+    entry = course.finish(trainer)
     found: dict[str, Any] = {"run": record.id, "totals": server.totals}
     if job.deal is not None and isinstance(transport, Simulation):
         found |= census.take(job, job.deal, transport, model)
     files.write_json(folder.private / FINDINGS, "federation", found)
-    result = _publish(folder, job, model, trainer, {"train": entry.get("test", {}), **entry})
+    result = course.publish(trainer, {"train": entry.get("test", {}), **entry})
     if finished is not None and job.parts():
         finished(folder, task, model, job.parts())
     return _with_totals(result, folder)
@@ -252,16 +213,6 @@ def _simulation(job: FederatedJob, model: nn.Module, pool: Examples, world: Worl
     return Simulation(model, job.loss(), job.deal.holdings, examples, rules, job.allowances, world)
 
 
-def _announce(progress: Progress, job: FederatedJob, trainer: _Rounds) -> None:
-    if trainer.step:
-        progress.note(f"Resuming after round {trainer.step:,}.")
-
-    def spent(rounds: int) -> float:
-        return trainer.epsilon_bound(rounds) or 0
-
-    progress.started(trainer.step, trainer.steps, spent if job.record.plan else None)
-
-
 def _with_totals(result: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
     totals = files.read_json(folder.private / FINDINGS, "federation")["totals"]
     return {**result, **{key: totals[key] for key in ("bytes_down", "bytes_up", "rejected")}}
@@ -273,7 +224,7 @@ def _dry_run(job: FederatedJob) -> dict[str, Any]:
         "dry_run": True,
         **job.record.outline(rounds),
         "labels": job.task.labels,
-        "columns": _columns(job),
+        "columns": column_roles(job),
         "unprotected": job.unprotected(),
         "notes": job.notes(rounds),
     }

@@ -10,7 +10,7 @@ from hushgrad.federated.allowance import Allowance
 from hushgrad.federated.client import Client
 from hushgrad.federated.config import FederatedConfig, require_sound
 from hushgrad.privacy.plan import default_delta
-from hushgrad.runs.planning import _located
+from hushgrad.runs.planning import located
 from hushgrad.runs.record import anchored
 from hushgrad.runs.regulariser import training_loss
 from hushgrad.tasks import estimates
@@ -47,7 +47,7 @@ def settle(
             f"{needs[0].purpose} would have to be learnt from all the clients' data together, "
             f"outside their updates. {_IN_PLACE_OF[needs[0].name]}"
         )
-    return _located(anchored(settled), task)
+    return located(anchored(settled), task)
 
 
 def _local_defaults(config: FederatedConfig, task: Task, units: int) -> dict[str, Any]:

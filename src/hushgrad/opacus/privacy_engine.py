@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from hushgrad.clipping.clipper import _check
+from hushgrad.clipping.clipper import check_trainable
 from hushgrad.errors import InputError, PrivacyWarning
 from hushgrad.opacus import _absent, _arguments
 from hushgrad.opacus import data_loader as loaders
@@ -123,7 +123,7 @@ class PrivacyEngine:
         module, optimizer = _arguments.unwrap(module, optimizer, data_loader)
         ModuleValidator._validate(module, strict=True, as_it_is=True)
         parameters = held(module, optimizer)
-        _check(parameters)
+        check_trainable(parameters)
         mean = checks.one_of("loss_reduction", loss_reduction, ("mean", "sum")) == "mean"
         if grad_sample_mode in ("no_op", "ghost_fsdp"):
             other = _absent.PER_ROW if grad_sample_mode == "no_op" else _absent.MANY_PROCESSES

@@ -200,7 +200,7 @@ class PrivateTraining:
         if self._plan.quantile is not None:
             self._count = sums.pop()
         for name in reversed(names):
-            params[name].grad = _like(params[name], sums.pop())
+            params[name].grad = laid_out_like(params[name], sums.pop())
         return result.losses
 
     def _take(self, batch: Batch) -> Draw:
@@ -275,7 +275,7 @@ def _require_trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return params
 
 
-def _like(param: Tensor, grad: Tensor) -> Tensor:
+def laid_out_like(param: Tensor, grad: Tensor) -> Tensor:
     """In the parameter's type and layout, which fused optimizers assume. Noise is already in."""
     if (grad.dtype, grad.device, grad.stride()) == (param.dtype, param.device, param.stride()):
         return grad

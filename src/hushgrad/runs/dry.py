@@ -24,7 +24,7 @@ def dry_run(job: Job) -> dict[str, Any]:
         "dry_run": True,
         **record.outline(steps),
         "labels": job.task.labels,
-        "columns": _columns(job),
+        "columns": column_roles(job),
         "releases": [each.purpose for each in record.releases.values()] if spending else [],
         "unprotected": job.unprotected(),
         "estimated_seconds": _seconds(job, steps),
@@ -32,7 +32,7 @@ def dry_run(job: Job) -> dict[str, Any]:
     }
 
 
-def _columns(job: Job) -> list[dict[str, str | None]]:
+def column_roles(job: Job) -> list[dict[str, str | None]]:
     rows, config, roles = job.splits.whole, job.config, job.task.roles()
     unread = rows.without(roles).columns
     found: dict[str, tuple[str, str | None]] = {config.unit: ("unit", None)} if config.unit else {}

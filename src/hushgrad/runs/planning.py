@@ -37,7 +37,7 @@ from hushgrad.training.world import World, find_device
 
 # The curves are measured on at most this many rows. The final figures use all.
 _WATCHED = {"train": 1000, "test": 20_000}
-_COLUMNS = ("input", "label", "source", "target")
+COLUMN_KEYS = ("input", "label", "source", "target")
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,7 @@ def new_job(config: Config) -> Job:
     task, start = None, None
     earlier: list[lineage.Ancestor] = []
     if config.init_from is not None:
-        config, task, start, statement = _start_from(config, config.init_from)
+        config, task, start, statement = start_from(config, config.init_from)
     config, splits = dialogues.load(config, task)
     if config.init_from is not None:
         # Only now is the unit known, since it may come from the data's columns.
@@ -170,7 +170,7 @@ def new_job(config: Config) -> Job:
     if isinstance(task, Generative):
         task.use(**config.model_dump(include={"beams", "test_limit", "granularity", "dialogue"}))
     task = task or design_task(splits.whole, config)
-    config = _located(config, task)
+    config = located(config, task)
     task.check(splits.parts(), "test" in splits.index)
     if config.adversarial_radius is not None:
         task = task.for_attack()
@@ -197,7 +197,7 @@ def new_job(config: Config) -> Job:
 
 def resumed_job(config: Config, record: Record) -> Job:
     task = restore_task(record.task, record.spec, trust_code=config.trust_code or config.model)
-    continued = record.continued_by(_located(config, task))
+    continued = record.continued_by(located(config, task))
     if continued.adversarial_radius is not None:
         task = task.for_attack()
     splits = load_splits(continued, continued.seed)
@@ -205,7 +205,7 @@ def resumed_job(config: Config, record: Record) -> Job:
     return Job(continued, record, task, splits)
 
 
-def _located(config: Kind, task: Task) -> Kind:
+def located(config: Kind, task: Task) -> Kind:
     """With absolute paths to the first weights, if the run will need to read them again."""
     found = {}
     for key in ("model", "init_from", "cache") if task.reopens else ():
@@ -218,7 +218,7 @@ def _located(config: Kind, task: Task) -> Kind:
     return config.model_copy(update=found)
 
 
-def _start_from(config: Config, run: str) -> tuple[Config, Task, dict[str, Tensor], dict[str, Any]]:
+def start_from(config: Config, run: str) -> tuple[Config, Task, dict[str, Tensor], dict[str, Any]]:
     """The config with that run's columns; and its task, its weights and its statement."""
     folder = published.find(run)
     if config.out and folder.resolve().is_relative_to(Path(config.out).expanduser().resolve()):
@@ -232,7 +232,7 @@ def _start_from(config: Config, run: str) -> tuple[Config, Task, dict[str, Tenso
         fixed["task"] = config.task
     if f"{pretrained.PREFIX}{config.model}" == fixed["model"]:
         fixed["model"] = config.model
-    for key in _COLUMNS:
+    for key in COLUMN_KEYS:
         if chosen.get(key) and headers.match(chosen[key], [fixed.get(key, "")]):
             fixed[key] = chosen[key]
     for key in (*ModelSettings.model_fields, "input", "label"):
@@ -241,7 +241,7 @@ def _start_from(config: Config, run: str) -> tuple[Config, Task, dict[str, Tenso
                 f"{flag(key)} is {chosen[key]}, but in {run} it is {fixed[key]}, and --init-from "
                 f"keeps the task and the model's shape. Drop {flag(key)}."
             )
-    columns: dict[str, Any] = {key: fixed[key] for key in _COLUMNS if key in fixed}
+    columns: dict[str, Any] = {key: fixed[key] for key in COLUMN_KEYS if key in fixed}
     return Config(**{**columns, **chosen}), task, model.state_dict(), statement
 
 

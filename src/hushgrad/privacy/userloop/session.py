@@ -13,12 +13,12 @@ from torch.optim import Optimizer
 
 from hushgrad.clipping import internals
 from hushgrad.clipping.bounds import Bound, Sums
-from hushgrad.clipping.clipper import _check
+from hushgrad.clipping.clipper import check_trainable
 from hushgrad.clipping.deferred import Pass
 from hushgrad.errors import InputError, IsolationWarning, ModelError, PrivacyError
 from hushgrad.privacy import adaptive
 from hushgrad.privacy.noise import Noise
-from hushgrad.privacy.training import _like
+from hushgrad.privacy.training import laid_out_like
 from hushgrad.privacy.userloop.calls import STRANGER, Calls
 from hushgrad.privacy.userloop.tickets import Office, Ticket, is_thorough
 
@@ -128,7 +128,7 @@ class Session(Calls):
     def parameters(self) -> Mapping[str, nn.Parameter]:
         found = held(self.model, self.optimizer)
         if found:
-            _check(found)
+            check_trainable(found)
         return found
 
     def begin(self, ticket: Ticket) -> None:
@@ -243,7 +243,7 @@ class Session(Calls):
             for p in group["params"]:
                 p.grad = None  # or a layer that is now frozen would go on moving
         for p, total in zip(parameters.values(), totals, strict=True):
-            p.grad = _like(p, total)
+            p.grad = laid_out_like(p, total)
         return True
 
     def stepped(self) -> None:

@@ -1,0 +1,75 @@
+site_name: hushgrad
+site_description: Train unmodified PyTorch models with differential privacy, and measure what they leak.
+hooks: [docs/hooks.py]
+exclude_docs: |
+  hooks.py
+  __pycache__/
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false # so that the site loads nothing from elsewhere
+  features: [navigation.sections, content.code.copy]
+  palette:
+    primary: teal
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
+            members_order: source
+            filters: ["!^_"]
+            docstring_section_style: list
+            docstring_options:
+              warn_missing_types: false
+
+nav:
+  - index.md
+  - Start:
+      - library.md
+      - cli.md
+      - opacus.md
+      - dialogues.md
+  - Train:
+      - data.md
+      - tables.md
+      - tasks.md
+      - translation.md
+      - chat.md
+      - adversarial.md
+      - federated.md
+      - deployment.md
+  - Check:
+      - report.md
+      - audits.md
+      - personal-data.md
+      - canaries.md
+      - attack.md
+  - Understand:
+      - guarantee.md
+      - sharp-edges.md
+      - models.md
+      - performance.md
+      - results.md
+  - Reference:
+      - commands.md
+      - api.md
+      - runs.md
+      - contributing.md

@@ -112,6 +112,20 @@ def test_pgd_leaves_no_more_than_the_librarys(norm, radius):
     assert target.right(evaluation.pgd(target, norm, radius, 50, 4)).sum() <= left + 1
 
 
+@pytest.mark.parametrize("norm", ["2", "1"])
+def test_pgd_fools_a_model_that_is_flat_near_its_inputs(norm):
+    # As after training in L∞: dim pixels are ignored, and one bright pixel changes the answer.
+    torch.manual_seed(0)
+    head = nn.Linear(400, 2).requires_grad_(False)
+    head.weight[0], head.weight[1], head.bias[:] = 0, 1, torch.tensor([0.5, 0])
+    model = nn.Sequential(nn.Flatten(), nn.Threshold(0.3, 0), head)
+    target = target_of(model, torch.zeros(20, 1, 20, 20))
+    assert not target.slope(None)[1].any()
+    offset = evaluation.pgd(target, norm, 1, 20, 1)
+    assert_inside(target, offset, norm, 1)
+    assert not target.right(offset).any()
+
+
 def test_a_model_that_gives_nan_is_not_right():
     model, images = network((1, 3, 3), 2)
     model[3].bias.data[0] = torch.nan

@@ -83,14 +83,16 @@ def membership(
         loss_fn: `loss_fn(model, batch)` gives one loss per row, as for `PrivateTraining`.
         members: All the training rows: a map-style dataset, or a dict of tensors.
         non_members: Rows of the same kind that the model never saw, held out at random.
-        member_units, non_member_units: One id for each row. Intervals then resample units, and
+        non_member_units: As `member_units`.
+        member_units: One id for each row. Intervals then resample units, and
             whole units are tested too.
         base: The model whose mean loss on `members` is the threshold. By default, `model`.
         before: The model before fine-tuning, for the calibrated test.
         train: For RMIA: `train(dataset)` gives a new model, trained on `dataset` as `model` was
             on `members`. That is a dict of tensors if both sides are, and otherwise a list of rows.
         references: How many models `train` makes. An odd number is rounded up.
-        epsilon, delta: The model's guarantee, for the ceiling. It must protect the units given
+        delta: The δ that goes with `epsilon`.
+        epsilon: The model's guarantee, for the ceiling. It must protect the units given
             here, or rows if there are none: an ε for each row is no ceiling for a whole unit.
         collate_fn: Makes a batch from a list of rows.
         max_rows: The most rows in a batch.

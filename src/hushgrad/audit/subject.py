@@ -145,5 +145,5 @@ def threshold(
     found = losses.mean(losses.of_task(base.task, base.model, base.task.dataset(rows), max_rows))
     if isinstance(base.task, TableRegression) and isinstance(subject.task, TableRegression):
         # Each regression measures its errors in a spread of its own.
-        found *= math.pow(base.task._scale[1] / subject.task._scale[1], 2)
+        found *= math.pow(base.task.target_scale[1] / subject.task.target_scale[1], 2)
     return found, len(rows)

@@ -149,7 +149,7 @@ def _measure(
     if request.data is None:
         rows = trained.held_out(run)
     else:
-        rows = read_inputs(request.data, models._reading(run, task, statement, given))
+        rows = read_inputs(request.data, models.reading_for(run, task, statement, given))
         if (owner := statement.get("unit_column")) and rows.find(owner):
             rows = rows.owned_by(owner)
     found = attack.attack(victim, source, rows, request, max_rows=max_rows, watcher=_Progress())

@@ -9,7 +9,7 @@ import typer
 from hushgrad.cli import output
 from hushgrad.cli.flags import joined, with_flags
 from hushgrad.cli.memory import keep_freed_memory
-from hushgrad.cli.models import Device, Run, TrustCode, _reading
+from hushgrad.cli.models import Device, Run, TrustCode, reading_for
 from hushgrad.cli.progress import Display
 from hushgrad.data.settings import READING
 from hushgrad.errors import InputError, RunError
@@ -164,7 +164,7 @@ def _read(subject: "Subject", source: str | None, part: str, given: Config) -> "
 
     if source is None:
         return None
-    parts = read_files(source, _reading(subject.path, subject.task, subject.statement, given))
+    parts = read_files(source, reading_for(subject.path, subject.task, subject.statement, given))
     return parts.get(part, parts["train"])
 
 

@@ -33,7 +33,7 @@ _TABLE_TASKS = ("table", "regression")
 _DATA_FILES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".npz"}
 
 
-def _reading(run: Path, task: "Task", statement: Mapping[str, Any], given: Config) -> Config:
+def reading_for(run: Path, task: "Task", statement: Mapping[str, Any], given: Config) -> Config:
     """How to read more data: as the flags say, and else as the run's own data was laid out."""
     from hushgrad.runs.folder import RunFolder
 
@@ -155,7 +155,7 @@ def predict(
     task, model, statement = open_model(run, device, trust_code=trust_code)
     _adjust(task, beams=given.beams, max_target_length=given.max_target_length)
     if texts is None:
-        rows = read_inputs(str(source), _reading(run, task, statement, given))
+        rows = read_inputs(str(source), reading_for(run, task, statement, given))
     else:
         rows = task.rows(texts)
     with torch.no_grad():
@@ -246,7 +246,7 @@ def evaluate(
     if data is None:
         rows = trained.held_out(run)
     else:
-        rows = read_inputs(data, _reading(run, task, statement, given))
+        rows = read_inputs(data, reading_for(run, task, statement, given))
         if unit or (owner and rows.find(owner)):
             rows = rows.owned_by(str(owner))
     result = {**trained.evaluate(task, model, rows), "unit": owner if rows.units else "row"}

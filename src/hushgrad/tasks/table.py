@@ -286,7 +286,7 @@ class TableRegression(_Table):
         return self._spec.target.range if self._spec.target else None
 
     @property
-    def _scale(self) -> tuple[float, float]:
+    def target_scale(self) -> tuple[float, float]:
         if self._range is not None:
             low, high = self._range
             return (low + high) / 2, (high - low) / 4
@@ -330,7 +330,7 @@ class TableRegression(_Table):
         return TensorRows(columns)
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        (centre, spread), target = self._scale, batch["target"]
+        (centre, spread), target = self.target_scale, batch["target"]
         if self._range is not None:
             target = target.clamp(*self._range)
         # A wild value must not overflow.
@@ -340,13 +340,13 @@ class TableRegression(_Table):
     def values(self, model: nn.Module, dataset: Dataset, max_rows: int | None = None) -> Floats:
         """The prediction for each row."""
         parts = [self._run(model, batch).cpu() for batch in self.batches(model, dataset, max_rows)]
-        (centre, spread), outputs = self._scale, torch.cat([torch.zeros(0, 1), *parts])
+        (centre, spread), outputs = self.target_scale, torch.cat([torch.zeros(0, 1), *parts])
         found = centre + spread * outputs.detach().squeeze(1).double().numpy()
         return np.asarray(found if self._range is None else found.clip(*self._range))
 
     def _figures(self, found: Floats, truth: Floats) -> dict[str, float]:
         figures = metrics.regression_figures(found, truth)
-        return {**figures, "loss": (figures["rmse"] / self._scale[1]) ** 2 / 2}
+        return {**figures, "loss": (figures["rmse"] / self.target_scale[1]) ** 2 / 2}
 
     def metrics(self, model: nn.Module, dataset: Dataset, max_rows: int | None) -> dict[str, float]:
         found = self._figures(

@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 import hushgrad
+from tests.cli.helper import hushgrad as command
 from tests.cli.helper import train
+from tests.tasks import translators
 
 STORED = Path(__file__).parent / "stored"
 
@@ -22,3 +24,22 @@ def test_a_version_1_run_resumes(words, run):
     outcome = train(words, run, "--resume")
     assert "Resuming after step 3." in outcome.err
     assert outcome.json()["epsilon"] == pytest.approx(2.3717, abs=1e-3)
+
+
+def test_a_version_1_federated_run_opens_with_its_audit_and_attack(words, run):
+    shutil.copytree(STORED / "v1/federated", run)
+    page = Path(command("report", run, "--json").json()["report"]).read_text("utf-8")
+    assert all(part in page for part in ("What the model gives away", "26.3%", "Round"))
+    assert command("budget", run, "--json").json()["epsilon"] > 4
+
+    shutil.rmtree(run / "model")
+    assert (
+        command("federate", words, "--out", run, "--resume", "--json").json()["epsilon"] == 5.2043
+    )
+    assert hushgrad.load(run).predict("abc")["probability"] == pytest.approx(0.515015, abs=1e-5)
+
+
+def test_a_version_1_translator_scores_as_it_did(tmp_path):
+    pairs = translators.write(tmp_path / "pairs.jsonl", translators.dialogues(12))
+    found = command("evaluate", STORED / "v1/translator", pairs, "--json").json()
+    assert found["loss"] == pytest.approx(6.03368, abs=1e-4)

@@ -3,7 +3,7 @@
     python -m benchmarks.robustness MNIST --out FOLDER [tutorial] [robust] [private] [pgd]
 
 Every figure but the library's comes from `hushgrad train` and `hushgrad attack`. A run that is
-already in FOLDER is not trained again. All four studies take about 45 minutes on one core.
+already in FOLDER is not trained again. All four studies take about 45 minutes of processor time.
 """
 
 import argparse

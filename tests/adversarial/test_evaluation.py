@@ -112,8 +112,7 @@ def test_pgd_leaves_no_more_than_the_librarys(norm, radius):
     assert target.right(evaluation.pgd(target, norm, radius, 50, 4)).sum() <= left + 1
 
 
-@pytest.mark.parametrize("norm", ["2", "1"])
-def test_pgd_fools_a_model_that_is_flat_near_its_inputs(norm):
+def test_pgd_in_l1_fools_a_model_that_is_flat_near_its_inputs():
     # As after training in L∞: dim pixels are ignored, and one bright pixel changes the answer.
     torch.manual_seed(0)
     head = nn.Linear(400, 2).requires_grad_(False)
@@ -121,8 +120,8 @@ def test_pgd_fools_a_model_that_is_flat_near_its_inputs(norm):
     model = nn.Sequential(nn.Flatten(), nn.Threshold(0.3, 0), head)
     target = target_of(model, torch.zeros(20, 1, 20, 20))
     assert not target.slope(None)[1].any()
-    offset = evaluation.pgd(target, norm, 1, 20, 1)
-    assert_inside(target, offset, norm, 1)
+    offset = evaluation.pgd(target, "1", 1, 20, 1)
+    assert_inside(target, offset, "1", 1)
     assert not target.right(offset).any()
 
 

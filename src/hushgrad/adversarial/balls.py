@@ -14,7 +14,8 @@ def _unit(values: Tensor) -> Tensor:
     """Each row scaled to length 1, however small it was. Zeros stay zeros."""
     top = values.abs().amax(1, keepdim=True)
     scaled = values / torch.where(top > 0, top, 1)
-    return scaled / scaled.norm(dim=1, keepdim=True).clamp(min=1)
+    lengths: Tensor = scaled.norm(dim=1, keepdim=True)
+    return scaled / lengths.clamp(min=1)
 
 
 def ascent(norm: str, slope: Tensor, size: float, room: Tensor | None) -> Tensor:

@@ -50,7 +50,9 @@ def layers(model: nn.Module, name: str) -> list[nn.Module]:
         )
     first = tables[0] if first is None else first
     # An encoder may read tokens through a layer of its own that shares the table.
-    twins = [each for each in tables if each.weight is getattr(first, "weight", None)]
+    twins: list[nn.Module] = [
+        each for each in tables if each.weight is getattr(first, "weight", None)
+    ]
     return twins if first in twins else [first]
 
 

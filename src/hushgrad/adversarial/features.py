@@ -92,7 +92,8 @@ class Space:
         if mask is not None:
             masks = self._each(mask, "mask", list(self._parts))
             self.free = self._spread(masks, 1, "mask") != 0
-        self._limits = self._room = None
+        self._limits: tuple[Tensor, Tensor] | None = None
+        self._room: tuple[Tensor, Tensor] | None = None
         if bounds is not None:
             self._bound(self._each(bounds, "bounds", chosen))
 
@@ -111,7 +112,7 @@ class Space:
     def _spread(self, values: Mapping[str, Any], otherwise: float, what: str) -> Tensor:
         found = []
         for name, part in self._parts.items():
-            value = values.get(name)
+            value: Any = values.get(name)
             own = isinstance(value, str)  # the key of a tensor that came with the rows
             if own and not torch.is_tensor(self._named.get(value)):
                 raise InputError(f"{what} names {value!r}, which is no tensor of the batch.")

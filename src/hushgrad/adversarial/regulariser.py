@@ -55,9 +55,10 @@ class Adversarial(Staged):
         if not (isinstance(ramp, Real) and 0 <= float(ramp) <= 1):
             raise InputError(f"ramp is a share of training, from 0 to 1; got {ramp!r}.")
         self.loss_fn = loss_fn
-        self._clean, self._ramp = clean, ramp
-        self._multiplier = checks.positive("multiplier", multiplier)
-        self._climb = Climb(
+        self._clean: bool = clean
+        self._ramp: float = ramp
+        self._multiplier: float = checks.positive("multiplier", multiplier)
+        self._climb: Climb = Climb(
             radius=radius,
             norm=norm,
             steps=steps,

@@ -65,7 +65,7 @@ class Engine:
                 lengths=lengths,
                 units=units,
                 worth_a_pass=self._appetite.worth_a_pass,
-                staged=self._staged and (self._staged, self._model),
+                staged=None if self._staged is None else (self._staged, self._model),
             )
             try:
                 if len(source):

@@ -326,9 +326,10 @@ class Generative(Task):
         most = None if head.keeps_rows_apart(self._spec.config) else 1
 
         def tabulated(keys: list[bytes], items: list[Item]) -> dict[str, Tensor]:
+            count = sum(int((each["targets"] != IGNORED).sum()) for each in items)
             return self._cache.get(
                 lambda: [b"states", self.fingerprint(model), *keys],
-                lambda: head.tabulate(model, self.batches(model, items, most), self.logits),
+                lambda: head.tabulate(model, self.batches(model, items, most), self.logits, count),
             )
 
         return head.shortcut(model.get_output_embeddings(), dataset, tabulated)

@@ -116,18 +116,24 @@ def _places(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def tabulate(
-    model: Any, batches: Iterable[Batch], logits: Callable[[Any, Batch], Tensor]
+    model: Any, batches: Iterable[Batch], logits: Callable[[Any, Batch], Tensor], count: int
 ) -> dict[str, Tensor]:
-    """A line for each token that is learnt, row after row."""
-    parts, training = [], model.training
+    """A line for each of the `count` tokens that are learnt, row after row."""
+    lines: dict[str, Tensor] = {}
+    start, training = 0, model.training
     with folded(model.eval(), changed=False), watching(model) as seen:
         for batch in batches:
             real = batch["targets"] >= 0
             found = _places(logits(model, batch)[real].float(), batch["targets"][real])
-            parts.append([each.cpu() for each in (seen.pop()[real].float(), *found)])
+            parts = seen.pop()[real].float(), *found
+            for name, part in zip(("states", "candidates", "logits"), parts, strict=True):
+                # Small pieces kept among the batches' large temporaries would pin gigabytes.
+                if name not in lines:
+                    lines[name] = torch.empty(count, part.shape[1], dtype=part.dtype)
+                lines[name][start : start + len(part)] = part
+            start += len(parts[0])
     model.train(training)
-    columns = zip(("states", "candidates", "logits"), zip(*parts, strict=True), strict=True)
-    return {name: torch.cat(column) for name, column in columns}
+    return lines
 
 
 class _Table:

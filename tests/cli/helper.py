@@ -111,7 +111,14 @@ class Process:
 
     def __init__(self, *args, env=None, mishap=None):
         context = multiprocessing.get_context("forkserver")
-        loaded = ["hushgrad.cli", "hushgrad.runs.train", "torch._dynamo", "dp_accounting"]
+        loaded = [
+            "hushgrad.cli.train",
+            "hushgrad.runs.train",
+            "hushgrad.report.writing",
+            "hushgrad.report.gather",
+            "torch._dynamo",
+            "dp_accounting",
+        ]
         context.set_forkserver_preload(loaded)
         pipes = [context.Pipe(duplex=False) for _ in range(2)]
         child = ([*map(str, args)], *(end for _, end in pipes), env or {}, mishap)

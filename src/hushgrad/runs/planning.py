@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from hushgrad.clipping.batches import LossFn
 from hushgrad.data import headers
-from hushgrad.data.rows import Rows
+from hushgrad.data.rows import Index, Rows
 from hushgrad.data.splits import Splits, load_splits
 from hushgrad.errors import InputError, PrivacyWarning, RunError
 from hushgrad.privacy.ledger import Event, Ledger
@@ -98,23 +98,28 @@ class Job:
     def _encoded(self, rows: Rows) -> Dataset:
         return self.task.dataset(self.task.arrange(rows))
 
-    def shortcut(self, model: nn.Module, dataset: Dataset) -> Shortcut | None:
+    def shortcut(
+        self, model: nn.Module, dataset: Dataset, units: Index | None = None
+    ) -> Shortcut | None:
         # An adversary changes the inputs, so nothing that was made from them can be kept.
         plain = self.config.adversarial_radius is None
-        return self.task.shortcut(model, dataset) if plain else None
+        return self.task.shortcut(model, dataset, units) if plain else None
 
     def trainer(self, model: nn.Module, examples: Examples, world: World) -> Trainer:
         task, config, watched = self.task, self.config, self.watched(examples)
-        loss = None
-        if quick := self.shortcut(model, examples.dataset):
-            examples, loss = replace(quick.examples, units=examples.units), quick.loss
+        # A unit's rows become one example, unless each step draws some of them.
+        job, loss, joined = self, None, config.rows_per_unit is None
+        if quick := self.shortcut(model, examples.dataset, examples.units if joined else None):
+            examples = replace(quick.examples, units=None if joined else examples.units)
+            sized = config.model_copy(update={"max_rows": config.max_rows or quick.max_rows})
+            job, loss = replace(self, config=sized), quick.loss
 
         def evaluate(model: nn.Module) -> Metrics:
             return {name: task.metrics(model, at, config.max_rows) for name, at in watched.items()}
 
         return Trainer(
             model,
-            self.gradients(model, examples, world, loss),
+            job.gradients(model, examples, world, loss),
             config,
             units=self.record.units["train"],
             plan=self.record.spending(),

@@ -89,17 +89,20 @@ def test_translations_are_those_of_generate_on_each_row_alone(bases, kind, beams
     assert task.translate(model, [de for de, _ in task.sides(ROWS)]) == expected
 
 
-def test_the_shortcut_is_exact_when_all_tokens_are_candidates(bases, monkeypatch):
+@pytest.mark.parametrize("joined", [False, True])
+def test_the_shortcut_is_exact_when_all_tokens_are_candidates(bases, joined, monkeypatch):
     monkeypatch.setattr(head, "_CANDIDATES", 1000)
     task, model, items = make(ROWS, **DE, **EN, model=bases["flan"], head_only=True)
-    items, units = [*items, items[0]], torch.tensor([0, 0, 1, 1, 1, 2, 2])
-    quick = task.shortcut(nudge(model), items)
-    found = Clipper(model, quick.loss, 0.1)(quick.examples.collate(quick.examples.dataset), units)
+    items, units = [*items, items[0]], torch.tensor([1, 0, 1, 2, 1, 0, 2])
+    quick = task.shortcut(nudge(model), items, units.numpy() if joined else None)
+    batch = quick.examples.collate(quick.examples.dataset)
+    found = Clipper(model, quick.loss, 0.1)(batch, None if joined else units)
     change, expected = model.get_output_embeddings().change, 0
     for unit in range(3):
         own = [each for each, owner in zip(items, units, strict=True) if owner == unit]
         loss = sum(task.loss(model, task.collate([x])) * len(x["targets"]) for x in own)
         (gradient,) = torch.autograd.grad(loss, change)
+        assert float(found.norms[unit]) == pytest.approx(gradient.norm() / len(own), rel=1e-3)
         expected += 0.1 * gradient / gradient.norm()
     assert found.batched
     torch.testing.assert_close(*found.grads.values(), expected, atol=1e-5, rtol=1e-3)

@@ -33,10 +33,14 @@ class Perturbable(NamedTuple):
 
 
 class Shortcut(NamedTuple):
-    """Examples in a form that is quicker to train on, with the loss for that form."""
+    """Examples in a form that is quicker to train on, with the loss for that form.
+
+    `max_rows` is how many of them it is best to take at once.
+    """
 
     examples: Examples
     loss: LossFn
+    max_rows: int
 
 
 class Task(ABC):
@@ -185,8 +189,11 @@ class Task(ABC):
     def begin(self, base: str, device: torch.device, cache: str | None) -> None:  # noqa: B027
         """For a task that `reopens`: the name or folder of the weights before training."""
 
-    def shortcut(self, model: Any, dataset: Dataset) -> Shortcut | None:
-        """What the model's frozen part makes of each row, if that can be found once and kept."""
+    def shortcut(self, model: Any, dataset: Dataset, units: Index | None = None) -> Shortcut | None:
+        """What the model's frozen part makes of each row, if that can be found once and kept.
+
+        With `units`, there is one example for each unit in turn, whose loss is its rows' mean.
+        """
         return None
 
     def interface(self) -> tuple[Tensor, Any, int]:

@@ -319,7 +319,7 @@ class Generative(Task):
                 found.append(states[ended.cumsum(1) == ended])
         return torch.cat(found)
 
-    def shortcut(self, model: Any, dataset: Dataset) -> Shortcut | None:
+    def shortcut(self, model: Any, dataset: Dataset, units: Index | None = None) -> Shortcut | None:
         if not self._spec.head_only:
             return None
 
@@ -332,7 +332,7 @@ class Generative(Task):
                 lambda: head.tabulate(model, self.batches(model, items, most), self.logits, count),
             )
 
-        return head.shortcut(model.get_output_embeddings(), dataset, tabulated)
+        return head.shortcut(model.get_output_embeddings(), dataset, units, tabulated)
 
     def save_model(self, model: nn.Module, folder: Path) -> None:
         """Adapters are folded in, so the folder opens with transformers' own `from_pretrained`."""

@@ -16,12 +16,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hushgrad.clipping.batches import Batch
+from hushgrad.data.rows import Index
 from hushgrad.tasks.base import Shortcut
 from hushgrad.training.examples import Dataset, Examples
 
 # The right token and its strongest rivals. The other tokens' logits count, but do not move.
 _CANDIDATES = 8
 _IMPOSSIBLE = -1e4
+# Each takes a row of the output layer for every candidate, several times over.
+_TOKENS_AT_ONCE = 3072
 
 
 class Head(nn.Module):
@@ -153,19 +156,20 @@ class _Table:
         changes = F.embedding(self._candidates[lines], model.get_output_embeddings().change)
         moved = (changes @ self._states[lines][..., None])[..., 0]
         logits = self._logits[lines] + F.pad(moved, (0, 1))
-        return (logits.logsumexp(2) - logits[..., 0]).sum(1)
+        return (logits.logsumexp(2) - logits[..., 0]).sum(1) * batch["share"]
 
 
 def _collate(items: list[Any]) -> Batch:
     lines = np.zeros((len(items), max(len(item["lines"]) for item in items)), np.int64)
     for row, item in zip(lines, items, strict=True):
         row[: len(item["lines"])] = item["lines"]
-    return {"lines": torch.from_numpy(lines)}
+    return {"lines": torch.from_numpy(lines), "share": torch.tensor([x["share"] for x in items])}
 
 
 def shortcut(
     head: Head,
     dataset: Dataset,
+    units: Index | None,
     tabulated: Callable[[list[bytes], list[Any]], Mapping[str, Tensor]],
 ) -> Shortcut:
     """`tabulated` gives the lines of some items, by their keys. Equal rows share their lines."""
@@ -179,7 +183,13 @@ def shortcut(
         lines[key] = np.arange(first, first + size) if size else np.zeros(1, np.int64)
         first += size
     table = _Table(tabulated(order, [distinct[key] for key in order]), head)
-    lengths = np.array([len(lines[key]) for key in keys], np.int64)
-    return Shortcut(
-        Examples([{"lines": lines[k]} for k in keys], _collate, None, lengths), table.loss
-    )
+    # Joined, a unit's rows need no padding, which would otherwise be most of the work.
+    owners = np.arange(len(keys)) if units is None else units
+    groups = np.split(owners.argsort(kind="stable"), np.bincount(owners).cumsum()[:-1])
+    found = [
+        {"lines": np.concatenate([lines[keys[row]] for row in rows]), "share": 1 / len(rows)}
+        for rows in groups
+    ]
+    lengths = np.array([len(np.asarray(each["lines"])) for each in found], np.int64)
+    max_rows = max(int(_TOKENS_AT_ONCE / lengths.mean()), 1)
+    return Shortcut(Examples(found, _collate, None, lengths), table.loss, max_rows)

@@ -102,7 +102,7 @@ def test_the_shortcut_is_exact_when_all_tokens_are_candidates(bases, joined, mon
         own = [each for each, owner in zip(items, units, strict=True) if owner == unit]
         loss = sum(task.loss(model, task.collate([x])) * len(x["targets"]) for x in own)
         (gradient,) = torch.autograd.grad(loss, change)
-        assert float(found.norms[unit]) == pytest.approx(gradient.norm() / len(own), rel=1e-3)
+        torch.testing.assert_close(found.norms[unit], gradient.norm() / len(own), atol=0, rtol=1e-3)
         expected += 0.1 * gradient / gradient.norm()
     assert found.batched
     torch.testing.assert_close(*found.grads.values(), expected, atol=1e-5, rtol=1e-3)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.data import Subset, TensorDataset
 
 from hushgrad import IsolationWarning, PrivacyError, PrivacyWarning
@@ -194,6 +195,43 @@ def test_coupling_is_refused_before_any_step(name):
         step(run, next(iter(run.loader)), loss_fn)
     assert steps(run) == 0
     torch.testing.assert_close(run.own.state_dict(), mlp().state_dict())
+
+
+def joined_tokens(model, batch):
+    lengths = (batch[1] != -100).sum(1).tolist()
+    sides = (model(batch[0]), batch[1])
+    return F.cross_entropy(*(torch.cat([s[i, :n] for i, n in enumerate(lengths)]) for s in sides))
+
+
+def packed_tokens(model, batch):
+    lengths = (batch[1] != -100).sum(1)
+    sides = (model(batch[0]), batch[1])
+    return F.cross_entropy(*(pack_padded_sequence(s, lengths, True, False).data for s in sides))
+
+
+@pytest.mark.parametrize("loss_fn", [joined_tokens, packed_tokens])
+def test_a_mean_over_the_real_tokens_of_all_rows_is_refused(loss_fn):
+    run = private(data=tokens(), noise_multiplier=1)
+    with pytest.raises(PrivacyError, match="a mean over entries"):
+        step(run, next(iter(run.loader)), loss_fn)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda model, x: model(x),
+        lambda model, x: F.dropout1d(x[:, :, None]),
+        lambda model, x: torch.empty_like(x).uniform_(),
+    ],
+)
+def test_a_known_seed_does_not_fix_what_is_drawn_for_a_batch(draw):
+    run = private(nn.Sequential(nn.Dropout(), mlp()))
+    x, found = next(iter(run.loader))[0], []
+    for _ in range(2):
+        torch.manual_seed(0)
+        with torch.no_grad():
+            found.append(draw(run.model, x).tolist())
+    assert found[0] != found[1]
 
 
 WANDERING = {

@@ -98,7 +98,9 @@ def follow(name: str, args: Sequence[Any], marks: Sequence[Mark], result: Tensor
         return replace(mark, whole=False)
     if name in _SCATTERS:
         mark = replace(mark, selected=False)
-    if name in _JOINS and count in result.shape:
+    # Either the rows have an axis again, or each row gave one piece, such as its real tokens.
+    pieces = len(first) if isinstance(first, list | tuple) else None
+    if name in _JOINS and count in (*result.shape, pieces):
         return replace(mark, whole=True)
     if not isinstance(first, Tensor) and name not in _TIMES:
         return mark

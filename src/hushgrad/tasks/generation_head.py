@@ -156,7 +156,8 @@ class _Table:
         changes = F.embedding(self._candidates[lines], model.get_output_embeddings().change)
         moved = (changes @ self._states[lines][..., None])[..., 0]
         logits = self._logits[lines] + F.pad(moved, (0, 1))
-        return (logits.logsumexp(2) - logits[..., 0]).sum(1) * batch["share"]
+        share: Tensor = batch["share"]
+        return (logits.logsumexp(2) - logits[..., 0]).sum(1) * share
 
 
 def _collate(items: list[Any]) -> Batch:

@@ -55,7 +55,7 @@ class Task(ABC):
     aliases: ClassVar[tuple[str, ...]] = ()
     rows_at_once: ClassVar[int] = 256
     # The most training or test rows that a curve is measured on, if that is slow.
-    watched_rows: ClassVar[int | None] = None
+    watched_rows: int | None = None
     # Whether `model` loads its first weights from where `begin` says. Checkpoints then leave out
     # the frozen ones.
     reopens: ClassVar[bool] = False

@@ -119,6 +119,11 @@ class Translation(Generative):
     def _joins(self) -> bool:
         return self._spec.granularity == "document"
 
+    def begin(self, base: str, device: torch.device, cache: str | None) -> None:
+        super().begin(base, device, cache)
+        if self._joins:
+            self.watched_rows = 16
+
     # Tokens
 
     @cached_property

@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -268,3 +269,12 @@ def test_a_head_that_reads_several_streams_is_refused(bases, tmp_path):
     hf.AutoModelForSeq2SeqLM.from_config(config).save_pretrained(tmp_path)
     with pytest.raises(InputError, match="Give --lora"):
         make(ROWS, **DE, **EN, model=str(tmp_path), head_only=True)
+
+
+def test_only_a_table_of_positions_limits_the_length(bases, tmp_path):
+    folder = shutil.copytree(bases["t5"], tmp_path / "t5")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "n_positions": 512}))
+    assert make(ROWS, **DE, **EN, model=str(folder), max_length=1030)[0].spec["max_length"] == 1030
+    with pytest.raises(InputError, match="4 to 64 tokens"):
+        make(ROWS, **DE, **EN, model=bases["bart"], max_length=1030)

@@ -52,6 +52,9 @@ def designed(
         )
     most = config.get("max_position_embeddings") or config.get("n_positions") or 2**31
     reads = settings.max_length or min(length, most)
+    if "relative_attention_num_buckets" in config:
+        # T5 states the length that it was trained on, but its positions have no end.
+        most = 2**31
     writes = settings.max_target_length or reads
     if not all(4 <= each <= most for each in (reads, writes)):
         span = f"4 to {most:,}" if most < 2**31 else "4 or more"

@@ -107,7 +107,7 @@ def leaks(found):
         "row_auc": auc(found["rows"]),
         "dialogue_auc": auc(found["units"]),
         "advantage": [found["advantage"], *found["intervals"]["advantage"]],
-        "details_flagged": flagged and [flagged[s]["share"] for s in ("members", "non_members")],
+        "details_flagged": flagged and [flagged[s]["share"] for s in ("members", "control")],
         "rank_gap": ranking and [ranking["gap"], *ranking["gap_interval"]],
     }
 

@@ -5,7 +5,8 @@
 Both loops are those of `hushgrad train`, and take turns. Times are processor seconds for each
 token of the rows drawn, with the update, the sampling and the noise, so their ratio is that of an
 epoch. Each loop's first step, which checks the model, is left out. `documents` gives the peak
-memory of a private step on all the weights, with lots of 4 and lengths of 1,030 and 1,090.
+memory of a private step on all the weights, with lots of 4 and lengths of 1,030 and 1,090,
+one document at a time.
 """
 
 import argparse
@@ -32,6 +33,7 @@ CASES = {
         "batch_size": 4,
         "max_length": 1030,
         "max_target_length": 1090,
+        "max_rows": 1,
     },
 }
 PRIVATE = {"noise_multiplier": 1.0, "accountant": "rdp"}

@@ -21,7 +21,6 @@ from hushgrad.federated.config import (
     require_sound,
 )
 from hushgrad.runs.config import recipes
-from hushgrad.runs.federated_statement import unsampled
 from hushgrad.training.settings import PrivacySettings
 
 _FIELDS = FederatedConfig.model_fields
@@ -92,6 +91,8 @@ def federate(
 
 
 def summary(result: Mapping[str, Any]) -> list[str]:
+    from hushgrad.runs.federated_statement import unsampled
+
     played, planned = result["steps_taken"], result["rounds"]
     lines = [
         f"{played:,}{f' of {planned:,}' if played < planned else ''} rounds, with "

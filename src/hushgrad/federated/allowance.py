@@ -54,10 +54,7 @@ def allow(
         epsilon=rules.epsilon,
         noise_multiplier=rules.noise_multiplier,
         delta=rules.delta,
-        max_norm=rules.max_norm,
-        clipping=rules.clipping.replace("-", "_"),
-        quantile=rules.quantile,
-        accountant=rules.accountant,
+        **rules.mechanism(),
     )
     limit = min(cap or math.inf, rules.max_epsilon or math.inf)
 

@@ -40,10 +40,7 @@ class ClientPlan(Plan):
             steps=rounds,
             noise_multiplier=settings.noise_multiplier or 0,
             delta=settings.delta or default_delta(clients),
-            max_norm=settings.max_norm,
-            clipping=settings.clipping.replace("-", "_"),
-            quantile=settings.quantile,
-            accountant=settings.accountant,
+            **settings.mechanism(),
         )
         if settings.epsilon is not None:
             noise = accounting.calibrate(

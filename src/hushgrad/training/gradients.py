@@ -59,10 +59,7 @@ def make_plan(settings: TrainingSettings, units: int, beside: Ledger | None = No
         epsilon=settings.epsilon,
         noise_multiplier=settings.noise_multiplier,
         delta=settings.delta,
-        max_norm=settings.max_norm,
-        clipping=settings.clipping.replace("-", "_"),
-        quantile=settings.quantile,
-        accountant=settings.accountant,
+        **settings.mechanism(),
         beside=beside,
     )
 

@@ -1,6 +1,6 @@
 """The settings of the guarantee and of the loop. Nothing here imports torch."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -24,6 +24,11 @@ class PrivacySettings(Settings):
     quantile: float | None = Field(
         None, gt=0, lt=1, description="Adapt the clip norm to this quantile of the units' norms."
     )
+
+    def mechanism(self) -> dict[str, Any]:
+        """How a plan clips and accounts, in `Plan`'s own terms."""
+        given = self.model_dump(include={"max_norm", "quantile", "accountant"})
+        return {**given, "clipping": self.clipping.replace("-", "_")}
 
 
 class LoopSettings(Settings):
